@@ -1,0 +1,37 @@
+"""CMB component separation on Zarr cubes and Dask clusters."""
+
+from importlib import import_module
+from typing import Any
+
+# Each part loads on first use, so that `cubesep --help` does not wait for xarray.
+_HOMES = {
+    "Bandpass": "instrument.bandpass",
+    "Catalog": "catalog",
+    "Channel": "instrument.channel",
+    "CubesepError": "errors",
+    "NILC": "separators.nilc.separator",
+    "OnePoint": "stats.one_point",
+    "Simulation": "sky.simulation",
+    "ensemble_from_arrays": "cube.arrays",
+    "export_fits": "formats.export",
+    "halves": "cube.splits",
+    "open_catalog": "catalog",
+    "plot_maps": "report.plots",
+    "plot_weights": "report.plots",
+    "preset": "instrument.presets",
+    "run": "pipeline.run",
+    "sky_from_arrays": "cube.arrays",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version(__name__)
+    if name not in _HOMES:
+        raise AttributeError(f"module 'cubesep' has no attribute '{name}'")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""The xarray form of maps, and lazy operations on it."""

@@ -1,0 +1,1 @@
+"""FITS and text files, in and out."""

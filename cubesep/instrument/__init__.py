@@ -1,0 +1,1 @@
+"""Channels, beams, bandpasses, units and presets."""

@@ -1,0 +1,66 @@
+"""Published instruments."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from cubesep.errors import unknown_name
+from cubesep.instrument.channel import Channel
+
+
+def _channel(
+    name: str, freq: float, fwhm: float, nside: int, depth: float, pol_depth: float | None, mjysr: float | None = None
+) -> Channel:
+    return Channel(
+        name,
+        freq,
+        fwhm,
+        nside=nside,
+        depth_uk_arcmin=depth,
+        pol_depth_uk_arcmin=pol_depth,
+        polarized=pol_depth is not None,
+        mjysr_per_kcmb=mjysr,
+    )
+
+
+# Name, GHz, FWHM in arcmin, Nside, approximate full-mission depth in µK_CMB arcmin for I and for Q or U.
+# Planck's widths are the effective ones of its instrument model. Its two top channels come in MJy/sr, and their
+# bands are too wide for a single-frequency conversion, so they carry the factor that their bandpasses give.
+PRESETS: dict[str, tuple[Channel, ...]] = {
+    "planck2015": (
+        _channel("030", 28.4, 32.29, 1024, 150, 210),
+        _channel("044", 44.1, 27.00, 1024, 162, 240),
+        _channel("070", 70.4, 13.21, 1024, 210, 300),
+        _channel("100", 100.0, 9.68, 2048, 77, 118),
+        _channel("143", 143.0, 7.30, 2048, 33, 70),
+        _channel("217", 217.0, 5.02, 2048, 47, 105),
+        _channel("353", 353.0, 4.94, 2048, 154, 439),
+        _channel("545", 545.0, 4.83, 2048, 810, None, 58.03),
+        _channel("857", 857.0, 4.64, 2048, 19000, None, 2.286),
+    ),
+    "wmap9": (
+        _channel("K", 22.8, 52.8, 512, 300, 425),
+        _channel("Ka", 33.0, 39.6, 512, 310, 440),
+        _channel("Q", 40.7, 30.6, 512, 290, 410),
+        _channel("V", 60.8, 21.0, 512, 350, 495),
+        _channel("W", 93.5, 13.2, 512, 420, 595),
+    ),
+}
+
+
+def preset(name: str) -> dict[str, Channel]:
+    """The channels of a published instrument, by name.
+
+    >>> list(preset("wmap9"))
+    ['K', 'Ka', 'Q', 'V', 'W']
+    """
+    if name not in PRESETS:
+        raise unknown_name("instrument", name, PRESETS)
+    return {channel.name: channel for channel in PRESETS[name]}
+
+
+def as_channels(channels: str | Iterable[Channel] | Mapping[str, Channel]) -> dict[str, Channel]:
+    """Channels by name, from a preset's name or from the channels themselves."""
+    if isinstance(channels, str):
+        return preset(channels)
+    return {channel.name: channel for channel in (channels.values() if isinstance(channels, Mapping) else channels)}

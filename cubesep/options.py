@@ -1,0 +1,63 @@
+"""The base of every set of options, in a recipe or in Python."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+
+from cubesep.errors import InputError, unknown_name
+
+MAX_NSIDE = 8192
+
+
+def check_nside(nside: int) -> int:
+    if nside > MAX_NSIDE:
+        raise ValueError(f"Nside {nside} is above the limit of {MAX_NSIDE}; use a lower resolution")
+    if nside < 2 or nside & (nside - 1):
+        raise ValueError(f"Nside must be a power of two from 2 to {MAX_NSIDE}, not {nside}")
+    return nside
+
+
+def as_list(value: Any) -> Any:
+    """People write one item bare, and several with commas but no brackets."""
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",")]
+    return [value] if isinstance(value, int) else value
+
+
+Nside = Annotated[int, AfterValidator(check_nside)]
+Listed = BeforeValidator(as_list)
+
+
+class Options(BaseModel):
+    """Frozen, finite, and strict about names."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, hide_input_in_errors=True, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _only_known_keys(cls, values: Any) -> Any:
+        if isinstance(values, dict):
+            for key in values:
+                if key not in cls.model_fields:
+                    raise unknown_name("key", str(key), cls.model_fields)
+            return {key: value for key, value in values.items() if value is not None}
+        return values
+
+    @classmethod
+    def parse(cls, values: Any, source: str, within: str = "", **context: Any) -> Self:
+        """Validate outside input. The first fault becomes one line that names its key."""
+        try:
+            return cls.model_validate(values, context=context)
+        except ValidationError as error:
+            fault = error.errors(include_url=False)[0]
+            key = ".".join(str(part) for part in (within, *fault["loc"]) if part not in ("", "[key]"))
+            message = fault["msg"].removeprefix("Value error, ").replace("Input should be", "must be")
+            if fault["type"] == "missing":
+                message = "is required; add it"
+            elif fault["type"] in ("model_type", "dict_type"):
+                message = "must be a mapping, as in `key: value`"
+            elif fault["type"].endswith("_parsing") or fault["type"] == "literal_error":
+                message = f"{message.split(', unable to')[0]}, not {fault['input']!r}"
+            raise InputError(": ".join(filter(None, (source, key, message)))) from None

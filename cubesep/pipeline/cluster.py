@@ -1,0 +1,100 @@
+"""The Dask cluster of a run: the user's, or one on this machine that listens on loopback only."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from unittest import mock
+
+import dask
+from dask.distributed import Client, LocalCluster
+from dask.system import CPU_COUNT
+from dask.utils import format_bytes
+from distributed.system import MEMORY_LIMIT
+
+from cubesep.errors import ClusterError, InputError
+from cubesep.pipeline.product import Product
+
+_CONNECT_SECONDS = 10
+_LOOPBACK = "127.0.0.1"
+
+
+def check_memory(product: Product, available: float, fix: str) -> None:
+    if product.memory_bytes > available:
+        raise ClusterError(
+            f"{product.name} needs about {format_bytes(product.memory_bytes)} of memory for one task, but a worker has "
+            f"{format_bytes(int(available))}: {fix}, or lower the Nside"
+        )
+
+
+@contextmanager
+def cluster_for(hungriest: Product | None, scheduler: str | None, workers: int | None) -> Iterator[Client | None]:
+    """A client with room for the `hungriest` product; none if there is nothing to compute and none was asked for.
+
+    In order of choice: the given scheduler, the client that is already open, or a local cluster.
+    """
+    if scheduler and workers:
+        raise InputError("--workers sizes a local cluster, so it cannot go with --scheduler: give one of them")
+    if scheduler:
+        with _connect(scheduler) as client:
+            yield _checked(client, hungriest)
+    elif hungriest is None:
+        yield None
+    elif not workers and (client := _open_client()):
+        yield _checked(client, hungriest)
+    else:
+        with _local_cluster(hungriest, workers) as cluster, Client(cluster, set_as_default=False) as client:
+            yield client
+
+
+def _open_client() -> Client | None:
+    try:
+        return Client.current()
+    except ValueError:
+        return None
+
+
+def _connect(address: str) -> Client:
+    try:
+        return Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError, TimeoutError, AssertionError):
+        raise ClusterError(
+            f"no Dask scheduler answers at {address}: "
+            "check the address (tcp://HOST:PORT), or leave out --scheduler to run here"
+        ) from None
+
+
+def _checked(client: Client, hungriest: Product | None) -> Client:
+    workers = client.scheduler_info(n_workers=-1)["workers"].values()
+    shares = [worker["memory_limit"] / worker["nthreads"] for worker in workers if worker["memory_limit"]]
+    if hungriest and shares:
+        check_memory(hungriest, min(shares), "give the workers more memory per thread")
+    return client
+
+
+@contextmanager
+def _local_cluster(hungriest: Product, workers: int | None) -> Iterator[LocalCluster]:
+    """One single-threaded process per core. Where memory allows fewer, their transforms use the spare cores."""
+    workers = workers or max(1, min(CPU_COUNT, MEMORY_LIMIT // hungriest.memory_bytes))
+    check_memory(hungriest, MEMORY_LIMIT / workers, "use fewer --workers" if workers > 1 else "use a larger machine")
+    settings = {
+        "distributed.nanny.pre-spawn-environ.DUCC0_NUM_THREADS": max(1, CPU_COUNT // workers),
+        "distributed.admin.large-graph-warning-threshold": "1GB",  # file lists and windows, never maps
+    }
+    # Dask passes settings to its workers through this process's environment, which is the user's.
+    with (
+        mock.patch.dict(os.environ),
+        dask.config.set(settings),
+        LocalCluster(
+            n_workers=workers,
+            threads_per_worker=1,
+            memory_limit=MEMORY_LIMIT // workers,
+            host=_LOOPBACK,
+            dashboard_address=f"{_LOOPBACK}:0",
+            worker_dashboard_address=f"{_LOOPBACK}:0",
+            silence_logs=logging.CRITICAL,
+        ) as cluster,
+    ):
+        yield cluster

@@ -1,0 +1,93 @@
+"""One product of a plan: how to make it, what identifies it, and how much of it a store already has."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import xarray as xr
+
+from cubesep.store.records import Entry, Part, digest
+
+_PROCESS_BYTES = 400 << 20  # a worker with the libraries loaded
+
+
+@dataclass(eq=False)
+class Product:
+    """`make(numbers, *inputs)` gives the lazy Dataset: for an ensemble, of those realizations only."""
+
+    name: str
+    kind: str
+    stage: str
+    make: Callable[..., xr.Dataset]
+    settings: Any  # everything but the inputs that decides the result, with the algorithm's version
+    inputs: Sequence[Product] = ()
+    tokens: Mapping[int, str] | None = None  # what each realization of an ensemble is made from
+    files: Mapping[int, Any] = field(default_factory=dict)  # by realization, for the record
+    described: Mapping[str, Any] = field(default_factory=dict)
+    reading_bytes: int = 0
+    # Two fits can differ by rounding. Each gets its own path, and the first record wins.
+    is_fit: bool = False
+
+    @cached_property
+    def key(self) -> str:
+        """Chains the inputs' keys. An ensemble's key leaves out its size, which its tokens carry."""
+        whole = self.tokens is None
+        return digest(self.kind, self.settings, [[one.key, whole and one.tokens] for one in self.inputs])
+
+    @cached_property
+    def preview(self) -> xr.Dataset:
+        """The product as a graph straight from the files. Building it checks every option, and gives the sizes."""
+        return self.make(self.tokens and list(self.tokens), *(one.preview for one in self.inputs))
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        dataset = self.preview
+        facts = {name: dataset.attrs[name] for name in ("nside", "fwhm_arcmin", "channel") if name in dataset.attrs}
+        facts |= {name: dataset[name].values.tolist() for name in ("stokes", "split") if name in dataset.dims}
+        if "realization" in dataset.dims:
+            facts["realizations"] = dataset.sizes["realization"]
+        return {"product": self.name, "kind": self.kind, **self.described, **facts}
+
+    @property
+    def memory_bytes(self) -> int:
+        """What one task may need: a block of every input, and working copies of the largest block."""
+        blocks = [_block_bytes(one.preview) for one in self.inputs]
+        return _PROCESS_BYTES + self.reading_bytes + sum(blocks) + 3 * max([*blocks, _block_bytes(self.preview)])
+
+    def _holders(self, parts: Sequence[Part]) -> dict[int, Part]:
+        """The stored part that holds each up-to-date realization; large parts first, so that few are needed."""
+        holders: dict[int, Part] = {}
+        for part in sorted(parts, key=lambda part: (-len(part.tokens or ()), part.id)):
+            for number, token in (part.tokens or {}).items():
+                if (self.tokens or {}).get(number) == token:
+                    holders.setdefault(number, part)
+        return holders
+
+    def missing(self, parts: Sequence[Part]) -> list[int]:
+        """The realizations of an ensemble that none of its stored `parts` holds."""
+        holders = self._holders(parts)
+        return [number for number in self.tokens or () if number not in holders]
+
+    def share_missing(self, parts: Sequence[Part]) -> float:
+        return float(not parts) if self.tokens is None else len(self.missing(parts)) / len(self.tokens)
+
+    def entry(self, parts: Sequence[Part], numbers: Sequence[int] | None = None, **described: Any) -> Entry:
+        """Where the product, or some of its realizations, lies among its stored `parts`."""
+        metadata = {**described, **self.metadata}
+        if self.tokens is None:
+            return Entry(parts=[parts[0].id], metadata=metadata)
+        holders, numbers = self._holders(parts), numbers or list(self.tokens)
+        used = {holders[number].id: holders[number] for number in numbers}
+        stored = [(part.id, number) for part in used.values() for number in part.tokens or ()]
+        row_of = {place: row for row, place in enumerate(stored)}
+        rows = [row_of[holders[number].id, number] for number in numbers]
+        return Entry(parts=list(used), rows=None if rows == list(range(len(stored))) else rows, metadata=metadata)
+
+
+def _block_bytes(dataset: xr.Dataset) -> int:
+    lazy = [variable.data for variable in dataset.data_vars.values() if variable.chunks]
+    return max((math.prod(array.chunksize) * array.dtype.itemsize for array in lazy), default=0)

@@ -1,0 +1,196 @@
+"""The recipe: what to read, what to compute and where to keep it. See docs/recipe.md."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from pathlib import PurePosixPath
+from typing import Annotated, Any
+
+import yaml
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+
+from cubesep.cube.schema import PAIRS, SPLITS
+from cubesep.errors import InputError, unknown_name
+from cubesep.formats.maps import MapFile, UnitName
+from cubesep.formats.tables import BandpassFile, TableFile
+from cubesep.location import Location, as_location
+from cubesep.options import Listed, Nside, Options, as_list
+from cubesep.pipeline.yaml_text import load_yaml
+from cubesep.separators.base import Separator
+from cubesep.separators.registry import SEPARATORS
+from cubesep.sky.simulation import Simulation
+from cubesep.stats.base import Analysis
+from cubesep.stats.registry import ANALYSES
+
+_LABEL = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
+
+
+def _is_file(value: Any) -> bool:
+    return not isinstance(value, dict) or "path" in value or "url" in value
+
+
+class SplitFiles(Options):
+    """A file or pattern for each split. One alone is the full mission."""
+
+    full: MapFile | None = None
+    hm1: MapFile | None = None
+    hm2: MapFile | None = None
+    hr1: MapFile | None = None
+    hr2: MapFile | None = None
+    yr1: MapFile | None = None
+    yr2: MapFile | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_is_full(cls, value: Any) -> Any:
+        return {"full": value} if _is_file(value) else value
+
+    def over(self, defaults: SplitFiles) -> dict[str, MapFile]:
+        """These files, and `defaults` for the splits that they do not give."""
+        files = {split: file for split in SPLITS if (file := getattr(self, split) or getattr(defaults, split))}
+        for pair in PAIRS:
+            if (f"{pair}1" in files) != (f"{pair}2" in files):
+                raise InputError(f"splits come in pairs: give both {pair}1 and {pair}2, or neither")
+        return files
+
+
+class MonteCarloFiles(Options):
+    cmb: MapFile | None = None
+    noise: SplitFiles = SplitFiles()
+
+
+class MaskFiles(Options):
+    """Where results are analysed. One file serves both T and P."""
+
+    T: MapFile | None = None
+    P: MapFile | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_for_both(cls, value: Any) -> Any:
+        return {"T": value, "P": value} if _is_file(value) else value
+
+
+class Inputs(Options):
+    """What can be said for all channels, and again for one."""
+
+    maps: SplitFiles = SplitFiles()
+    monte_carlo: MonteCarloFiles = MonteCarloFiles()
+    unit: UnitName | None = None
+    pixel_window: bool | None = None
+    depth_uk_arcmin: float | None = Field(None, ge=0)
+    pol_depth_uk_arcmin: float | None = Field(None, gt=0)
+
+    def files(self, kind: str) -> SplitFiles:
+        """The files of the "sky", or of the "cmb" or "noise" ensemble."""
+        if kind == "cmb":
+            return SplitFiles.model_construct(full=self.monte_carlo.cmb)
+        return self.maps if kind == "sky" else self.monte_carlo.noise
+
+
+class ChannelSettings(Inputs):
+    freq_ghz: float | None = Field(None, gt=0, lt=1e5)
+    fwhm_arcmin: float | None = Field(None, ge=0)
+    beam: TableFile | None = None
+    bandpass: BandpassFile | None = None
+    polarized: bool | None = None
+
+
+class Output(Options):
+    nside: Nside | None = None
+    fwhm_arcmin: float | None = Field(None, ge=0)
+
+
+def _as_named_options(value: Any) -> Any:
+    """Names alone, or names with options, in a list or a mapping."""
+    value = as_list(value)
+    if isinstance(value, list):
+        items = [item if isinstance(item, dict) else {str(item): None} for item in value]
+        value = {name: options for item in items for name, options in item.items()}
+    return {name: options or {} for name, options in value.items()} if isinstance(value, dict) else value
+
+
+_Named = BeforeValidator(_as_named_options)
+
+
+class Recipe(Inputs):
+    name: str = Field("run", min_length=1)
+    store: Location | None = None
+    instrument: str | None = None
+    channels: Annotated[dict[str, ChannelSettings], _Named] = Field(default_factory=dict)
+    use: Annotated[list[str], Listed] | None = None
+    simulate: Simulation | None = None
+    mask: MaskFiles = MaskFiles()
+    lmax: int | None = Field(None, ge=2)
+    output: Output = Output()
+    methods: Annotated[dict[str, dict[str, Any]], _Named] = Field(default_factory=dict)
+    analyses: Annotated[dict[str, dict[str, Any]], _Named] = Field(default_factory=dict)
+
+    @field_validator("name")
+    @classmethod
+    def _one_segment(cls, name: str) -> str:
+        if "/" in name or not name.isprintable():
+            raise ValueError("a run's name is one line with no '/', as products are named <run>/<product>")
+        return name
+
+    @field_validator("methods")
+    @classmethod
+    def _with_fit_masks(cls, methods: dict[str, dict[str, Any]], info: ValidationInfo) -> dict[str, dict[str, Any]]:
+        for label, options in methods.items():
+            if not _LABEL.fullmatch(label):
+                raise ValueError(f"the label '{label}' names products: use letters, digits, '_', '-' and '.'")
+            if options.get("fit_mask") is not None:
+                mask = MapFile.parse(options["fit_mask"], "", f"{label}.fit_mask", **(info.context or {}))
+                methods[label] = {**options, "fit_mask": mask.model_dump(mode="json", exclude_defaults=True)}
+        return methods
+
+    def separator(self, label: str) -> tuple[Separator, MapFile | None]:
+        """A method with its options, which start from the recipe's `output` and `lmax`; and its fit mask."""
+        options = dict(self.methods[label])
+        method, fit_mask = str(options.pop("method", label)), options.pop("fit_mask", None)
+        if method.lower() not in SEPARATORS:
+            raise unknown_name("method", method, SEPARATORS)
+        options = {**self.output.model_dump(), "lmax": self.lmax, **options}
+        separator = SEPARATORS[method.lower()].parse(options, "", f"methods.{label}")
+        return separator, None if fit_mask is None else MapFile(**fit_mask)
+
+    def analysis(self, name: str) -> Analysis:
+        if name not in ANALYSES:
+            raise unknown_name("analysis", name, ANALYSES)
+        return ANALYSES[name].parse(self.analyses[name], "", f"analyses.{name}")
+
+    def as_yaml(self) -> str:
+        """The recipe as it is stored: with absolute paths, so that it runs from anywhere."""
+        given = self.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+        return yaml.safe_dump(
+            {"name": self.name, **_short_locations(given)}, sort_keys=False, allow_unicode=True, width=200
+        )
+
+
+def _short_locations(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return value["url"] if list(value) == ["url"] else {key: _short_locations(item) for key, item in value.items()}
+
+
+def load_recipe(source: Any) -> Recipe:
+    """A checked recipe from a file, or from a mapping whose relative paths start at the working folder."""
+    if isinstance(source, Mapping):
+        values, origin, folder = dict(source), "the recipe", ""
+    else:
+        location = as_location(source)
+        origin, folder = location.url, location.url.rpartition("/")[0] or "/"
+        values = load_yaml(location.read_text(), origin)
+        if not isinstance(values, dict):
+            raise InputError(f"{origin} is not a recipe: `cubesep init` prints one to start from")
+        values["name"] = values.get("name") or PurePosixPath(origin).stem
+    recipe = Recipe.parse(values, origin, folder=folder)
+    try:
+        for label in recipe.methods:
+            recipe.separator(label)
+        for name in recipe.analyses:
+            recipe.analysis(name)
+    except InputError as error:
+        raise InputError(f"{origin}: {error}") from None
+    return recipe

@@ -1,0 +1,69 @@
+"""Running a recipe, or saying what running it would take."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from dask.utils import format_bytes
+
+from cubesep.location import as_location
+from cubesep.pipeline.cluster import cluster_for
+from cubesep.pipeline.execute import execute
+from cubesep.pipeline.plan import Plan
+from cubesep.pipeline.progress import Reporter
+from cubesep.pipeline.recipe import load_recipe
+
+
+def make_plan(recipe: Any, *, store: Any = None, realizations: range | None = None) -> Plan:
+    loaded = load_recipe(recipe)
+    return Plan(loaded if store is None else loaded.model_copy(update={"store": as_location(store)}), realizations)
+
+
+def run(
+    recipe: Any,
+    *,
+    store: Any = None,
+    scheduler: str | None = None,
+    workers: int | None = None,
+    realizations: range | None = None,
+    quiet: bool = False,
+) -> dict[str, bool]:
+    """Compute what the store lacks of a recipe, given as a file or a mapping. Say which products were computed.
+
+    The work goes to `scheduler`; or to the Dask client that is open; or else to a local cluster of `workers`.
+    """
+    plan, reporter = make_plan(recipe, store=store, realizations=realizations), Reporter(quiet=quiet)
+    computed = {product.name: plan.share_missing(product) > 0 for product in plan.products}
+    with cluster_for(plan.hungriest, scheduler, workers) as client:
+        plan.store.create()
+        plan.store.remember_headers(plan.headers.new)
+        if client is not None and any(computed.values()):
+            count = len(client.nthreads())
+            reporter.say(f"Dashboard: {client.dashboard_link} ({count or 'waiting for'} worker{'s' * (count != 1)})")
+            execute(plan, client, reporter)
+    entries = {product.name: plan.entry(product) for product in plan.products}
+    plan.store.record_run(plan.recipe.name, plan.recipe.as_yaml(), entries)
+    made = sum(computed.values())
+    reporter.say(
+        f"Run '{plan.recipe.name}' is in {plan.store.url}: {made} products computed, {len(computed) - made} reused."
+    )
+    return computed
+
+
+def describe(plan: Plan) -> str:
+    """What would be computed and what reused, with the storage and memory that it needs."""
+    width, new_bytes = max(len(product.name) for product in plan.products), 0
+    lines = [f"{'product':{width}}  {'size':>10}  action"]
+    for product in plan.products:
+        share, count = plan.share_missing(product), len(product.tokens or ())
+        action = (
+            "reuse" if not share else "compute" + (f" {round(share * count)} of {count} realizations" if count else "")
+        )
+        lines.append(f"{product.name:{width}}  {format_bytes(product.preview.nbytes):>10}  {action}")
+        new_bytes += int(share * product.preview.nbytes)
+    hungriest = plan.hungriest
+    if hungriest is None:
+        return "\n".join([*lines, "Nothing to compute, so no more storage and no workers' memory are needed."])
+    lines.append(f"Storage: {format_bytes(new_bytes)} more in {plan.store.url}")
+    lines.append(f"Memory: about {format_bytes(hungriest.memory_bytes)} per worker thread, for {hungriest.name}")
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""Numerics on the sphere: numpy in, numpy out."""

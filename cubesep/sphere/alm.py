@@ -1,0 +1,70 @@
+"""Harmonic coefficients, packed as in healpy: m ≥ 0 only, ℓ running fastest."""
+
+from __future__ import annotations
+
+import math
+
+import numba
+import numpy as np
+
+
+def alm_size(lmax: int) -> int:
+    """The number of coefficients up to `lmax`.
+
+    >>> alm_size(2), lmax_of(6)
+    (6, 2)
+    """
+    return (lmax + 1) * (lmax + 2) // 2
+
+
+def lmax_of(size: int) -> int:
+    return (math.isqrt(8 * size + 1) - 3) // 2
+
+
+@numba.njit(nogil=True, cache=True)
+def _add_filtered(out: np.ndarray, lmax_out: int, alm: np.ndarray, lmax_in: int, window: np.ndarray) -> None:
+    top = min(lmax_in, lmax_out, window.size - 1)
+    for m in range(top + 1):
+        source = alm[m * (2 * lmax_in + 1 - m) // 2 :]
+        target = out[m * (2 * lmax_out + 1 - m) // 2 :]
+        for ell in range(m, top + 1):
+            target[ell] += complex(source[ell].real * window[ell], source[ell].imag * window[ell])
+
+
+def add_filtered(out: np.ndarray, alm: np.ndarray, window: np.ndarray) -> None:
+    """Add `window[ℓ] * alm` to `out`, one field each, up to the lowest of the three band limits."""
+    _add_filtered(out, lmax_of(out.size), alm, lmax_of(alm.size), np.ascontiguousarray(window, np.float64))
+
+
+def filtered(alm: np.ndarray, window: np.ndarray) -> np.ndarray:
+    """`window[..., ℓ] * alm[..., ℓm]`, cut or padded to the window's band limit."""
+    out = np.zeros((*alm.shape[:-1], alm_size(window.shape[-1] - 1)), np.complex64)
+    windows = np.broadcast_to(window, (*alm.shape[:-1], window.shape[-1]))
+    for index in np.ndindex(alm.shape[:-1]):
+        add_filtered(out[index], alm[index], windows[index])
+    return out
+
+
+def multipole_block(alm: np.ndarray, ell: int) -> np.ndarray:
+    """The 2ℓ + 1 real degrees of freedom of one multipole; their mean square estimates C_ℓ."""
+    m = np.arange(ell + 1)
+    row = alm[m * (2 * lmax_of(alm.size) + 1 - m) // 2 + ell].astype(np.complex128)
+    return np.concatenate([row[:1].real, math.sqrt(2) * row[1:].real, math.sqrt(2) * row[1:].imag])
+
+
+def white_alm(rng: np.random.Generator, lmax: int) -> np.ndarray:
+    """Gaussian coefficients with C_ℓ = 1. A higher `lmax` leaves the lower multipoles as they were."""
+    by_ell = rng.standard_normal(2 * alm_size(lmax), np.float32).view(np.complex64)
+    return _order_by_m(by_ell, lmax)
+
+
+@numba.njit(nogil=True, cache=True)
+def _order_by_m(by_ell: np.ndarray, lmax: int) -> np.ndarray:
+    alm = np.empty_like(by_ell)
+    position = 0
+    for m in range(lmax + 1):
+        for ell in range(m, lmax + 1):
+            draw = by_ell[ell * (ell + 1) // 2 + m]
+            alm[position] = draw * math.sqrt(0.5) if m else draw.real
+            position += 1
+    return alm

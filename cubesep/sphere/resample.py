@@ -1,0 +1,41 @@
+"""Changes of resolution (Section 3.2)."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from cubesep.sphere.alm import filtered
+from cubesep.sphere.healpix import analyse, nested_to_ring, nside_of, ring_to_nested, synthesize
+from cubesep.sphere.windows import gaussian_transfer, pixel_window, ratio
+
+MASK_THRESHOLD = 0.9
+
+
+def resample(maps: np.ndarray, factor: np.ndarray, nside: int) -> np.ndarray:
+    """Eq. 1: multiply the harmonics by `factor` (field, ℓ) and synthesize at `nside`."""
+    return synthesize(filtered(analyse(maps, factor.shape[-1] - 1), factor), nside)
+
+
+def pixel_means(values: np.ndarray, nside: int) -> np.ndarray:
+    """Average or repeat pixels to reach `nside`. For weights and flags: it distorts the spectra of maps."""
+    native = nside_of(values.shape[-1])
+    if native == nside:
+        return values.astype(np.float32)
+    nested = ring_to_nested(values)
+    if native < nside:
+        return nested_to_ring(np.repeat(nested, (nside // native) ** 2, axis=-1)).astype(np.float32)
+    children = nested.reshape(*values.shape[:-1], -1, (native // nside) ** 2)
+    return nested_to_ring(children.mean(axis=-1, dtype=np.float32))
+
+
+def wholly_inside(mask: np.ndarray, nside: int) -> np.ndarray:
+    """The pixels at `nside` that touch nothing outside a binary mask."""
+    return pixel_means(~mask, nside) == 0
+
+
+def downgrade_mask(mask: np.ndarray, nside: int, fwhm_arcmin: float) -> np.ndarray:
+    """Smooth a binary mask like a temperature map and keep what stays above 0.9."""
+    native = nside_of(mask.size)
+    lmax = min(3 * nside - 1, 2 * native)
+    factor = ratio(gaussian_transfer(fwhm_arcmin, nside, lmax), pixel_window(native, lmax))[:1]
+    return resample(mask[None], factor, nside)[0] >= MASK_THRESHOLD

@@ -1,0 +1,1 @@
+"""Statistics that test a cleaned map against its ensembles."""

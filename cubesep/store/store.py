@@ -1,0 +1,148 @@
+"""A store: immutable parts, the runs that name them, and the catalog derived from both."""
+
+from __future__ import annotations
+
+import json
+import uuid
+from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime
+from typing import Any, TypeVar
+
+import xarray as xr
+from pydantic import BaseModel, ValidationError
+
+from cubesep.errors import DamagedProduct, StoreError
+from cubesep.location import as_location
+from cubesep.store.intake_catalog import render
+from cubesep.store.objects import Objects
+from cubesep.store.reading import open_parts
+from cubesep.store.records import Entry, Part, Provenance, Run, digest, software
+from cubesep.store.writing import Writer
+
+FORMAT_VERSION = 1
+_MARKER, _CATALOG = "cubesep.json", "catalog.yaml"
+
+Record = TypeVar("Record", bound=BaseModel)
+
+
+class Store:
+    """Opening one checks that it can be reached, and writes nothing."""
+
+    def __init__(self, location: Any, *, must_exist: bool = True) -> None:
+        self.objects = Objects(as_location(location))
+        self.url = self.objects.location.url
+        self._records: dict[str, Any] = {}
+        marker = self.objects.get(_MARKER)
+        if marker is None and must_exist:
+            raise StoreError(f"{self.url} holds no cubesep store: check the path, or run a recipe into it first")
+        if marker is None and self.objects.get(_CATALOG) is not None and self.objects.get(_MARKER) is None:
+            raise StoreError(f"{self.url} has a {_CATALOG} that is not cubesep's: choose another place for the store")
+        if marker is not None and marker.strip() != _marker():
+            raise StoreError(
+                f"{self.objects.url(_MARKER)} does not say format {FORMAT_VERSION}: upgrade cubesep to open it"
+            )
+
+    def create(self) -> None:
+        if self.objects.get(_MARKER) is None:
+            self.objects.create(_MARKER, _marker())
+
+    def _load(self, kind: type[Record], keys: Iterable[str]) -> list[Record]:
+        """Records never change, so each is fetched once."""
+        keys = list(keys)
+        new = [key for key in keys if key not in self._records]
+        for key, content in zip(new, self.objects.get_all(new), strict=True):
+            try:
+                self._records[key] = kind.model_validate_json(content)
+            except ValidationError:
+                raise DamagedProduct(
+                    f"{self.objects.url(key)} is damaged: delete it, and run the recipe again"
+                ) from None
+        return [self._records[key] for key in keys]
+
+    def part_ids(self) -> list[str]:
+        return [
+            key.removeprefix("records/").removesuffix(".json")
+            for key in self.objects.keys("records")
+            if key.endswith(".json")
+        ]
+
+    def parts(self, ids: Iterable[str]) -> list[Part]:
+        return self._load(Part, map(_record_key, ids))
+
+    def finish(self, part_id: str, writer: Writer, tokens: Mapping[int, str] | None, provenance: Provenance) -> Part:
+        """Make a fully written part exist. If another run got there first, its part is the one that counts."""
+        written = {"path": writer.path, "documents": writer.documents, "blocks": writer.blocks}
+        part = Part.model_validate({"id": part_id, "tokens": tokens, "provenance": provenance, **written})
+        if self.objects.create(_record_key(part_id), part.model_dump_json().encode()):
+            self._records[_record_key(part_id)] = part
+        return self.parts([part_id])[0]
+
+    def forget(self, part_id: str) -> None:
+        """Withdraw a part's record and keep its chunks, so that the next run recomputes only the damaged ones."""
+        self.objects.delete(_record_key(part_id))
+        self._records.pop(_record_key(part_id), None)
+
+    def open(self, entry: Entry) -> xr.Dataset:
+        return open_parts(self.objects, self.parts(entry.parts), entry.rows)
+
+    def _listing(self) -> tuple[list[str], list[str]]:
+        return [key for key in self.objects.keys("runs") if key.endswith(".json")], self.part_ids()
+
+    def _runs(self, run_keys: list[str], part_ids: list[str]) -> list[Run]:
+        latest: dict[str, Run] = {}
+        for run in self._load(Run, run_keys):
+            latest.pop(run.name, None)
+            complete = {name: entry for name, entry in run.products.items() if set(part_ids).issuperset(entry.parts)}
+            latest[run.name] = run.model_copy(update={"products": complete})
+        return list(latest.values())
+
+    def runs(self) -> list[Run]:
+        """The latest finished run of each name, oldest first, with the products that are complete."""
+        return self._runs(*self._listing())
+
+    def record_run(self, name: str, recipe: str, products: Mapping[str, Entry]) -> None:
+        """Note a finished run, unless it only repeats the last one, and bring the catalog up to date."""
+        run_keys = self._listing()[0]
+        last = self._load(Run, run_keys[-1:])
+        if not last or (last[0].name, last[0].recipe, last[0].products) != (name, recipe, products):
+            finished = datetime.now(UTC).isoformat(timespec="seconds")
+            run = Run(name=name, finished=finished, recipe=recipe, software=software(), products=dict(products))
+            # Numbered, not timed: the clocks of two machines need not agree on which run came last.
+            number = int(run_keys[-1].removeprefix("runs/").partition("-")[0]) + 1 if run_keys else 1
+            self.objects.create(f"runs/{number:08d}-{uuid.uuid4().hex[:8]}.json", run.model_dump_json().encode())
+        self.publish()
+
+    def publish(self) -> None:
+        """Derive catalog.yaml from the records, again and again until no other run has added any meanwhile."""
+        published, listing = None, self._listing()
+        while listing != published:
+            runs = self._runs(*listing)
+            needed = {part for run in runs for entry in run.products.values() for part in entry.parts}
+            catalog = render(runs, {part.id: part.path for part in self.parts(needed)})
+            if catalog != self.objects.get(_CATALOG):
+                self.objects.put_all({_CATALOG: catalog})
+            published, listing = listing, self._listing()
+
+    def known_headers(self) -> dict[str, Any]:
+        """What earlier runs learnt from the headers of input files, by each file's identity."""
+        keys = self.objects.keys("headers")
+        notes = [note.decode(errors="replace") for note in self.objects.get_all(keys)]
+        # A note is named by its content. If it no longer matches, those headers are simply read again.
+        groups = [group for note in notes if f"headers/{digest(note)}.json" in keys for group in json.loads(note)]
+        return {identity: header for header, identities in groups for identity in identities}
+
+    def remember_headers(self, headers: Mapping[str, Any]) -> None:
+        alike: dict[Any, list[str]] = {}
+        for identity, header in headers.items():
+            alike.setdefault(header, []).append(identity)
+        if alike:
+            note = json.dumps(list(alike.items()))
+            self.objects.put_all({f"headers/{digest(note)}.json": note.encode()})
+
+
+def _marker() -> bytes:
+    return json.dumps({"format": FORMAT_VERSION}).encode()
+
+
+def _record_key(part_id: str) -> str:
+    return f"records/{part_id}.json"

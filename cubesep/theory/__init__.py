@@ -1,0 +1,1 @@
+"""CMB spectra and emission laws."""
