@@ -45,7 +45,7 @@ def open_fits(location: Location) -> Iterator[IO[bytes]]:
             yield file
         except InputError:
             raise
-        except (EOFError, zlib.error, ValueError, KeyError, TypeError, OSError, fits.VerifyError) as error:
+        except (EOFError, zlib.error, ValueError, LookupError, TypeError, OSError, fits.VerifyError) as error:
             if isinstance(error, OSError) and (error.errno or error.__cause__):
                 raise  # the disk's or the network's fault, not the file's
             raise InputError(f"{location.url} is truncated or damaged ({error}): fetch it again") from None

@@ -100,7 +100,7 @@ def analyse(maps: np.ndarray, lmax: int) -> np.ndarray:
 
 def refinements(nside: int, lmax: int, spin: int) -> int:
     """How many Jacobi steps follow the first pass. The ring weights are exact while ℓ + ℓ' < 3.5 Nside."""
-    if lmax <= 1.7 * nside:
+    if lmax <= 1.7 * nside - 3:
         return 0
     if lmax <= 2 * nside:
         return 0 if nside >= (512 if spin else 64) else 1

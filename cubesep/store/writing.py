@@ -29,8 +29,10 @@ class Writer:
     def __init__(self, objects: Objects, path: str, dataset: xr.Dataset) -> None:
         self.path, self._objects = path, objects
         self._location = objects.location.at(objects.url(path))
+        dataset = dataset.unify_chunks()
         self._lazy = {str(name): _regular(value.data) for name, value in dataset.data_vars.items() if value.chunks}
-        self._skeleton = _skeleton(dataset, self._lazy)
+        self._chunks = _chunk_shapes(dataset, self._lazy)
+        self._skeleton = _skeleton(dataset, self._chunks)
         self.documents = {key: checksum(value) for key, value in self._skeleton.items() if key.endswith("zarr.json")}
         self.blocks = {name: list(array.chunksize) for name, array in self._lazy.items()}
 
@@ -57,15 +59,17 @@ class Writer:
             )
             if name not in intact or not intact[name].any():
                 writes.append(flags)
-            elif rows := np.flatnonzero(~intact[name].reshape(len(intact[name]), -1).all(axis=1)).tolist():
-                writes.append(flags.blocks[rows])
+                continue
+            for others in np.ndindex(array.numblocks[1:]):
+                if rows := np.flatnonzero(~intact[name][(slice(None), *others)]).tolist():
+                    writes.append(flags.blocks[(rows, *others)])
         return writes
 
     def confirm(self) -> None:
         """Check from here that every chunk arrived: a worker may see another disk or endpoint under the same name."""
         stored = {key.removeprefix(f"{self.path}/") for key in self._objects.keys(self.path)}
         for name, array in self._lazy.items():
-            counts = [-(-size // step) for size, step in zip(array.shape, _chunk_shape(array), strict=True)]
+            counts = [-(-size // step) for size, step in zip(array.shape, self._chunks[name], strict=True)]
             if not stored.issuperset("/".join([name, "c", *map(str, index)]) for index in np.ndindex(*counts)):
                 raise StoreError(
                     f"{self._location.url}: what the workers wrote cannot be seen from here; "
@@ -113,18 +117,24 @@ def _regular(array: da.Array) -> da.Array:
     return array.rechunk(array.chunksize)
 
 
-def _chunk_shape(array: da.Array) -> tuple[int, ...]:
-    """A block's shape, divided along its whole axes until a chunk is a convenient object."""
-    shape = list(array.chunksize)
-    for axis in range(array.ndim):
-        if array.numblocks[axis] == 1:
-            others = math.prod(shape) // shape[axis] * array.dtype.itemsize
-            pieces = -(-shape[axis] // max(1, _LARGEST_CHUNK_BYTES // others))
-            shape[axis] = -(-shape[axis] // pieces)
-    return tuple(shape)
+def _chunk_shapes(dataset: xr.Dataset, lazy: Mapping[str, da.Array]) -> dict[str, tuple[int, ...]]:
+    """Blocks, divided along their whole axes until a chunk is a convenient object; alike in every variable."""
+    sizes = dict(dataset.sizes)
+    for name, array in lazy.items():
+        shape = list(array.chunksize)
+        for axis, dim in enumerate(dataset[name].dims):
+            if array.numblocks[axis] == 1:
+                others = math.prod(shape) // shape[axis] * array.dtype.itemsize
+                pieces = -(-shape[axis] // max(1, _LARGEST_CHUNK_BYTES // others))
+                shape[axis] = -(-shape[axis] // pieces)
+            sizes[dim] = min(sizes[dim], shape[axis])
+    return {
+        str(name): variable.shape if name in dataset.indexes else tuple(sizes[dim] for dim in variable.dims)
+        for name, variable in dataset.variables.items()
+    }
 
 
-def _skeleton(dataset: xr.Dataset, lazy: Mapping[str, da.Array]) -> dict[str, bytes]:
+def _skeleton(dataset: xr.Dataset, chunks: Mapping[str, tuple[int, ...]]) -> dict[str, bytes]:
     """All the metadata, and the chunks of whatever is already in memory."""
     hollow, encoding = dataset.drop_encoding(), {}
     for name, variable in dataset.variables.items():
@@ -136,11 +146,10 @@ def _skeleton(dataset: xr.Dataset, lazy: Mapping[str, da.Array]) -> dict[str, by
                 "fill_value": variable.dtype.type("nan" if variable.dtype.kind == "f" else "nan+nanj"),
                 "_FillValue": None,
             }
-        if name in lazy:
-            options["chunks"] = _chunk_shape(lazy[str(name)])
+        if variable.ndim:
+            options["chunks"] = chunks[str(name)]
+        if variable.chunks:
             hollow[name] = variable.copy(data=da.empty(variable.shape, dtype=variable.dtype, chunks=-1))
-        elif variable.ndim:
-            options["chunks"] = variable.shape
         encoding[name] = options
     contents: dict[str, Any] = {}
     hollow.drop_encoding().to_zarr(

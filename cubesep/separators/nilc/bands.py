@@ -24,9 +24,9 @@ def default_peaks(lmax: int, *, pooled: bool) -> list[int]:
     """Narrow bands at low ℓ hold few modes, and pay only where covariances are pooled.
 
     >>> default_peaks(1024, pooled=True), default_peaks(256, pooled=False)
-    ([0, 30, 60, 110, 200, 350, 600, 1024], [0, 200, 256])
+    ([0, 30, 60, 110, 200, 350, 600], [0, 200])
     """
-    return [peak for peak in _PEAKS if peak < 0.8 * lmax and (pooled or not 0 < peak < 200)] + [lmax]
+    return [peak for peak in _PEAKS if peak < 0.88 * lmax and (pooled or not 0 < peak < 200)]
 
 
 def domain_modes(window: np.ndarray, *, pooled: bool) -> float:

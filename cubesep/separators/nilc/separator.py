@@ -146,17 +146,16 @@ class NILC(Separator):
         ]
 
         def gathered(part: str, shape: tuple[int, ...], dtype: type) -> da.Array:
-            return da.stack(
-                [da.stack([da.from_delayed(task(getattr, fit, part), shape, dtype) for fit in row]) for row in fits]
-            )
+            blocks = [[da.from_delayed(task(getattr, fit, part), shape, dtype) for fit in row] for row in fits]
+            return da.stack([da.stack(row) for row in blocks]).rechunk({0: -1})
 
         theta, phi = cell_centres(rows)
         weights = gathered("weights", (count, rows, 2 * rows), np.float32)
         area = (np.sin(theta) / np.sin(theta).sum())[:, None] / phi.size
         dataset = dataset.assign_coords(theta=theta, phi=phi).assign(
             weights=(("field", "band", "channel", "theta", "phi"), weights),
-            mean_weight=(("field", "band", "channel"), (weights * area).sum(axis=(-2, -1)).rechunk(-1)),
-            prior_lmax=(("field", "band"), gathered("prior_lmax", (), np.int64).rechunk(-1)),
+            mean_weight=(("field", "band", "channel"), (weights * area).sum(axis=(-2, -1))),
+            prior_lmax=(("field", "band"), gathered("prior_lmax", (), np.int64)),
             scale=(("field", "ell"), da.from_delayed(scale, (fields, lmax + 1), np.float64)),
         )
         cleaned = task(Layout.joined, shared, [[task(getattr, fit, "cleaned") for fit in row] for row in fits], scale)

@@ -1,0 +1,106 @@
+"""The command line as its own process, with its own cluster."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import psutil
+import pytest
+import xarray as xr
+import yaml
+
+import cubesep
+from tests.helpers import command_process, write_map, write_project
+
+RECIPE = {
+    "instrument": "planck2015",
+    "use": ["030", "100", "143", "353"],
+    "simulate": {"nside": 32, "beam_scale": 16, "realizations": 48},
+    "methods": ["nilc"],
+    "analyses": ["one_point"],
+}
+
+
+@contextlib.contextmanager
+def started(*arguments):
+    """A command in a process group of its own, all of which is killed outright at the end."""
+    line = [sys.executable, "-m", "cubesep", *map(str, arguments)]
+    process = subprocess.Popen(line, start_new_session=True, stderr=subprocess.DEVNULL)
+    try:
+        yield process
+    finally:
+        os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def wait_for(store, pattern, process):
+    deadline = time.monotonic() + 200
+    while not any(store.glob(pattern)):
+        assert process.poll() is None
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def map_chunks(store):
+    chunks = store.glob("products/*/*/maps/c/**/*")
+    return {path: path.stat().st_mtime_ns for path in chunks if path.is_file() and path.suffix != ".partial"}
+
+
+def test_after_kill_9_a_rerun_finishes_only_what_is_missing(tmp_path):
+    recipe, killed, whole = tmp_path / "job.yaml", tmp_path / "killed", tmp_path / "whole"
+    recipe.write_text(yaml.safe_dump(RECIPE))
+    for moment in ("sky-*/*/zarr.json", "solution-*/*/weights/c", "sky_mc_cmb-*/*/maps/c/2", "mc_cmb-*/*/maps/c/2"):
+        with started("run", recipe, "--store", killed) as process:
+            wait_for(killed, f"products/{moment}", process)
+        assert not (killed / "catalog.yaml").exists()
+    before = map_chunks(killed)
+    assert command_process("run", recipe, "--store", killed).returncode == 0
+    assert command_process("run", recipe, "--store", whole, "--workers", 1).returncode == 0
+
+    assert any("/mc_cmb-" in str(path) for path in before)
+    assert map_chunks(killed).items() > before.items()
+    resumed, undisturbed = cubesep.open_catalog(killed), cubesep.open_catalog(whole)
+    assert list(resumed) == list(undisturbed)
+    for name in resumed:
+        xr.testing.assert_identical(resumed[name].read().compute(), undisturbed[name].read().compute())
+
+
+def test_the_local_cluster_listens_on_loopback_only(tmp_path):
+    (tmp_path / "job.yaml").write_text(yaml.safe_dump(RECIPE))
+    with started("run", tmp_path / "job.yaml", "--store", tmp_path / "store", "--workers", 2) as process:
+        wait_for(tmp_path / "store", "products/*", process)
+        family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
+        listening = [one.laddr.ip for member in family for one in member.net_connections() if one.status == "LISTEN"]
+    assert len(listening) >= 4
+    assert set(listening) == {"127.0.0.1"}
+
+
+def test_a_fault_on_a_worker_is_one_line_and_loses_nothing(tmp_path):
+    recipe = write_project(tmp_path, 0, maps="maps/sky_{channel}_full.fits")
+    write_map(tmp_path / "maps/sky_100_full.fits", np.where(np.arange(3072) < 900, np.nan, np.ones((3, 3072))))
+    result = command_process("run", recipe)
+    dashboard, sky, error = result.stderr.splitlines()
+    assert result.returncode == 1
+    assert dashboard.startswith("Dashboard: http://127.0.0.1:")
+    assert sky.startswith("sky: wrote")
+    assert error.startswith("Error: channel 100 has a large unobserved area")
+    assert command_process("run", recipe, "--dry-run").stdout.count("reuse") == 4
+
+
+def test_the_demo_says_what_it_made_and_how_well(tmp_path):
+    result = command_process("demo", cwd=tmp_path)
+    assert result.returncode == 0
+    assert "demo/one_point_nilc" in result.stdout
+    assert "cubesep export cubesep-demo cmb_nilc cmb.fits" in result.stdout
+    words = next(line for line in result.stdout.splitlines() if line.startswith("  I ")).split()
+    assert float(words[words.index("residual") + 1]) < 0.02 * float(words[words.index("CMB") + 1])
+
+
+@pytest.mark.parametrize("module", ["cubesep", "cubesep.cli"])
+def test_importing_loads_nothing_heavy(module):
+    script = f"import sys, {module}; print([m for m in ('numpy', 'xarray', 'dask', 'pydantic') if m in sys.modules])"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
