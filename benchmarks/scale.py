@@ -48,9 +48,8 @@ def main(nside=128, *counts):
             path.write_text(yaml.safe_dump({"store": "store", **recipe(nside, count)}))
             seconds, client, worker = measured(path)
             again = measured(path)[0]
-        print(
-            f"{count:5} realizations: {seconds:6.1f} s, worker {worker >> 20} MiB, client {client >> 20} MiB; rerun {again:.1f} s"
-        )
+        memory = f"worker {worker >> 20} MiB, client {client >> 20} MiB"
+        print(f"{count:5} realizations: {seconds:6.1f} s, {memory}; rerun {again:.1f} s")
 
     with tempfile.TemporaryDirectory() as folder:
         started = time.perf_counter()

@@ -289,7 +289,8 @@ def test_the_starting_recipes(tmp_path):
 
 
 def test_a_recipe_saved_on_windows_with_unquoted_numbers(tmp_path):
-    text = "\ufeffstore: out\r\ninstrument: planck2015\r\nchannels:\r\n  030:\r\n    fwhm_arcmin: 32\r\nuse: [030, 044]\r\nmask:\r\n"
+    text = "\ufeffstore: out\r\ninstrument: planck2015\r\nchannels:\r\n  030:\r\n    fwhm_arcmin: 32\r\n"
+    text += "use: [030, 044]\r\nmask:\r\n"
     (tmp_path / "my run.yaml").write_bytes(text.encode())
     recipe = load_recipe(tmp_path / "my run.yaml")
     assert (recipe.name, recipe.use, list(recipe.channels)) == ("my run", ["030", "044"], ["030"])

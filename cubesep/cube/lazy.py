@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import operator
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import dask
 import dask.array as da
 import numpy as np
 import xarray as xr
-from dask._task_spec import convert_legacy_graph
 from dask.base import tokenize
-from dask.blockwise import BlockwiseDepDict, blockwise, optimize_blockwise
-from dask.core import flatten
+from dask.blockwise import BlockwiseDep, blockwise
 from dask.highlevelgraph import HighLevelGraph
-from dask.task_spec import Alias, GraphNode
 
 from cubesep.cube.standard import standard_mask
 from cubesep.errors import InputError
@@ -44,24 +42,26 @@ def from_blocks(
     name: str,
 ) -> da.Array:
     """An array whose block (i, j, ...) is `make(argument_of(i, j, ...))`. A task carries only its own argument."""
-    counts = tuple(len(sizes) for sizes in chunks)
-    arguments = {index: _Opaque(argument_of(*index)) for index in np.ndindex(counts)}
+    calls = _BlockCalls(make, argument_of, tuple(map(len, chunks)), name)
     axes = tuple(range(len(chunks)))
-    layer = blockwise(_Opaque.feed, name, axes, make, None, BlockwiseDepDict(arguments, counts), axes, numblocks={})
-    return da.Array(
-        HighLevelGraph.from_collections(name, layer), name, chunks, meta=np.empty((0,) * len(chunks), dtype)
-    )
+    layer = blockwise(operator.call, name, axes, calls, axes, numblocks={})
+    meta = np.empty((0,) * len(chunks), dtype)
+    return da.Array(HighLevelGraph.from_collections(name, layer), name, chunks, meta=meta)
 
 
-class _Opaque:
-    """Keeps Dask from reading an argument's tuples and strings as tasks and keys."""
+class _BlockCalls(BlockwiseDep):
+    """The call that makes each block, worked out only when Dask asks for it."""
 
-    def __init__(self, value: Any) -> None:
-        self.value = value
+    produces_tasks = False
 
-    @staticmethod
-    def feed(make: Callable[[Any], np.ndarray], argument: _Opaque) -> np.ndarray:
-        return make(argument.value)
+    def __init__(self, make: Any, argument_of: Any, numblocks: tuple[int, ...], name: str) -> None:
+        self.make, self.argument_of, self.numblocks, self.name = make, argument_of, numblocks, name
+
+    def __getitem__(self, index: tuple[int, ...]) -> Callable[[], np.ndarray]:
+        return partial(self.make, self.argument_of(*index))
+
+    def __dask_tokenize__(self) -> str:
+        return self.name
 
 
 def map_rows(
@@ -90,26 +90,6 @@ def map_rows(
         name=f"{function.__name__.strip('_')}-{tokenize(function, shape, arrays, fixed)}",
         **fixed,
     )
-
-
-def self_contained(array: da.Array) -> da.Array:
-    """The same array, in which each block's task itself makes whatever no other block needs.
-
-    Two passes over an ensemble then read it twice. Sharing the reads would hold every map until the second pass.
-    """
-    outputs = list(flatten(array.__dask_keys__()))
-    if len(outputs) == 1:
-        return array
-    graph = convert_legacy_graph(dict(optimize_blockwise(array.dask, keys=outputs).cull(set(outputs))))
-    users = Counter(dependency for node in graph.values() for dependency in node.dependencies)
-    name, fused = f"{array.name}-whole", {}
-    for output in outputs:
-        private = [graph.pop(output)]
-        for node in private:
-            private += [graph.pop(key) for key in node.dependencies if users[key] == 1 and key in graph]
-        key = (name, *output[1:])
-        fused[key] = GraphNode.fuse(*private, Alias(key, output), key=key)
-    return da.Array(HighLevelGraph.from_collections(name, graph | fused), name, array.chunks, meta=array)
 
 
 def task(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

@@ -105,7 +105,7 @@ def refinements(nside: int, lmax: int, spin: int) -> int:
     if lmax <= 2 * nside:
         return 0 if nside >= (512 if spin else 64) else 1
     if lmax <= 2.5 * nside:
-        return 2 if spin else 1
+        return 2 if spin and nside < 128 else 1
     return 3
 
 

@@ -10,7 +10,8 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 
-from cubesep.cube.lazy import as_lazy, lazy_mask, map_rows, self_contained, task, whole_block
+from cubesep.cube.lazy import as_lazy, lazy_mask, map_rows, task, whole_block
+from cubesep.cube.passes import self_contained
 from cubesep.cube.schema import MASK_FIELDS, labels, mask_fields, split_maps
 from cubesep.errors import InputError, unknown_name
 from cubesep.options import Listed, Nside

@@ -1,0 +1,62 @@
+"""Going over an ensemble more than once without holding it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask._task_spec import convert_legacy_graph
+from dask.blockwise import optimize_blockwise
+from dask.highlevelgraph import HighLevelGraph, Layer
+from dask.task_spec import Alias, GraphNode
+
+
+def self_contained(array: da.Array) -> da.Array:
+    """The same array, in which each block's task itself makes whatever no other block needs.
+
+    Two passes over an ensemble then read it twice. Sharing the reads would hold every map until the second pass.
+    """
+    if array.npartitions == 1:
+        return array
+    layer = _SelfContained(array)
+    return da.Array(HighLevelGraph({layer.name: layer}, {layer.name: set()}), layer.name, array.chunks, meta=array)
+
+
+class _SelfContained(Layer):
+    """Its tasks are worked out only when they are about to run."""
+
+    def __init__(self, array: da.Array) -> None:
+        super().__init__()
+        self.array, self.name = array, f"whole-{array.name}"
+
+    @cached_property
+    def _tasks(self) -> dict[Any, Any]:
+        outputs = [(self.array.name, *index) for index in np.ndindex(self.array.numblocks)]
+        graph = convert_legacy_graph(dict(optimize_blockwise(self.array.dask, keys=outputs).cull(set(outputs))))
+        users = Counter(dependency for node in graph.values() for dependency in node.dependencies)
+        for output in outputs:
+            private = [graph.pop(output)]
+            for node in private:
+                private += [graph.pop(key) for key in node.dependencies if users[key] == 1 and key in graph]
+            key = (self.name, *output[1:])
+            graph[key] = GraphNode.fuse(*private, Alias(key, output), key=key)
+        return graph
+
+    def is_materialized(self) -> bool:
+        return "_tasks" in vars(self)
+
+    def get_output_keys(self) -> set[Any]:
+        return {(self.name, *index) for index in np.ndindex(self.array.numblocks)}
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._tasks[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._tasks)
+
+    def __len__(self) -> int:
+        return len(self._tasks)
