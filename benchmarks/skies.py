@@ -26,9 +26,9 @@ class Case:
     def simulated(cls, nside, fwhm_arcmin, **options):
         # BROOM would download its pixel windows.
         simulation = cubesep.Simulation(nside=nside, splits=[], **options)
-        channels = simulation.observing([c.changed(pixel_window=False) for c in cubesep.preset("planck2015").values()])
-        maps = {name: cube["maps"].values[0] for name, cube in simulation.sky(channels).compute().children.items()}
-        return cls(channels, maps, nside, 2 * nside, fwhm_arcmin, simulation.seed)
+        planck = [channel.changed(pixel_window=False) for channel in cubesep.preset("planck2015").values()]
+        maps = {name: cube["maps"].values[0] for name, cube in simulation.sky(planck).compute().children.items()}
+        return cls(simulation.observing(planck), maps, nside, 2 * nside, fwhm_arcmin, simulation.seed)
 
     def sky(self):
         return cubesep.sky_from_arrays(self.maps, self.channels)

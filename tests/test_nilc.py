@@ -196,7 +196,7 @@ def test_singular_skies_give_the_cmb_back():
 def test_missing_pixels_are_masked_and_do_not_spread():
     simulation = Simulation(nside=64, beam_scale=8, seed=6, splits=[])
     channels = simulation.observing("planck2015")
-    maps = {name: cube["maps"].values[0] for name, cube in simulation.sky(channels).children.items()}
+    maps = {name: cube["maps"].values[0] for name, cube in simulation.sky("planck2015").children.items()}
     whole = cleaned(maps, channels, fwhm_arcmin=120)
     holes = np.r_[np.random.default_rng(0).choice(49152, 30), hp.query_disc(64, [0, 0.6, 0.8], 0.04)]
     maps["143"][:, holes] = hp.UNSEEN
