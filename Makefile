@@ -25,6 +25,7 @@ install-check:
 benchmarks: $(VENV)/.peers
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.accuracy
+	$(BIN)/python -m benchmarks.simulation
 	$(BIN)/python -m benchmarks.scale
 
 $(BIN)/pip:

@@ -6,13 +6,13 @@ from benchmarks.skies import Case
 
 PEAKS = ([0, 256], [0, 100, 256], [0, 50, 100, 150, 256])
 ILC_BIASES = (0, 0.001, 0.003, 0.01)
-SEEDS = (301, 302, 303)
+FOREGROUNDS = {"all": None, "dust, synchrotron": ["dust", "synchrotron"]}
 
 
 def main():
-    print("index scatter  seed  field  cubesep  covariance=local  BROOM at best  ratio   (rms at |b| > 20°, µK)")
-    for scatter, seed in itertools.product((0.05, 0.2), SEEDS):
-        case = Case.simulated(128, 60, beam_scale=4, seed=seed, index_scatter=scatter)
+    print("rms at |b| > 20° in µK: foregrounds, index scatter, seed, field, cubesep, local, BROOM at best, ratio")
+    for seed, (name, scatter, _) in enumerate(itertools.product(FOREGROUNDS, (0.05, 0.2), range(2)), 401):
+        case = Case.simulated(128, 60, beam_scale=4, seed=seed, index_scatter=scatter, foregrounds=FOREGROUNDS[name])
         sky = case.sky()
         outputs = [case.nilc(covariance=kind).fit(sky).apply(sky).compute() for kind in ("pooled", "local")]
         for field, rows in (("T", slice(0, 1)), ("QU", slice(1, 3))):
@@ -20,7 +20,7 @@ def main():
             settings = itertools.product(PEAKS, ILC_BIASES)
             best = min(case.residual(case.broom(field, *setting)[0], rows) for setting in settings)
             print(
-                f"{scatter:13} {seed:5}  {field:5} {ours:8.3f} {local:17.3f} {best:14.3f} {ours / best:6.2f}",
+                f"{name:18}{scatter:5}{seed:5} {field:3}{ours:7.3f}{local:7.3f}{best:7.3f}{ours / best:6.2f}",
                 flush=True,
             )
 

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import numpy as np
 
 import cubesep
-from cubesep.sky.cmb import draw_cmb
 from cubesep.sphere.healpix import pixel_angles, synthesize
 from cubesep.sphere.resample import resample
 from cubesep.sphere.windows import gaussian_beam, pixel_window
+from tests.helpers import draw_cmb
 
 
 @dataclass

@@ -4,6 +4,9 @@ import os
 import sys
 import time
 
+# Read when the libraries load, which is why they are imported inside main.
+ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "DUCC0_NUM_THREADS"], "1")
+
 
 def best_of(count, work):
     times = []
@@ -48,5 +51,5 @@ def main(nside):
 
 
 if __name__ == "__main__":
-    os.environ.update(dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "DUCC0_NUM_THREADS"], "1"))
+    os.environ.update(ONE_THREAD)
     main(int(sys.argv[1]) if len(sys.argv) > 1 else 512)

@@ -9,8 +9,10 @@ import xarray as xr
 
 from cubesep.cube.schema import as_tree
 from cubesep.errors import InputError, UnknownName, unknown_name
+from cubesep.instrument.channel import Noise
 from cubesep.separators.base import Solution
 from cubesep.separators.registry import SEPARATORS
+from cubesep.sky.simulation import ENSEMBLES, Simulation
 from cubesep.store.intake_catalog import entries_of
 from cubesep.store.records import Entry, Run
 from cubesep.store.store import Store
@@ -22,6 +24,7 @@ SEARCH_KEYS = (
     "method",
     "label",
     "channel",
+    "component",
     "nside",
     "fwhm_arcmin",
     "split",
@@ -39,7 +42,7 @@ class Product:
 
     def read(self) -> xr.Dataset:
         """The lazy Dataset. Computing it raises an error that names any missing or damaged chunk."""
-        return self._store.open(self._entry)
+        return self._store.open(self._entry).copy(deep=True)
 
     @property
     def provenance(self) -> list[dict[str, Any]]:
@@ -51,7 +54,7 @@ class Product:
 
 
 class Catalog(Mapping[str, Product]):
-    """Products by `<run>/<product>`, or by their plain name, which follows the last run that has them."""
+    """Products by `<run>/<product>`, or by their plain name, which follows the last run."""
 
     def __init__(self, store: Store, runs: list[Run]) -> None:
         self._store, self._runs = store, runs
@@ -102,24 +105,47 @@ class Catalog(Mapping[str, Product]):
 
     def sky(self) -> xr.DataTree:
         """The input maps, with a node per channel."""
-        return self._channels("sky", "sky")
+        return self._channels("sky", kind="sky")
+
+    def fiducial(self) -> xr.DataTree:
+        """The fiducial simulation that stands beside real maps."""
+        return self._channels("fiducial sky", kind="fiducial")
+
+    def component(self, name: str) -> xr.DataTree:
+        """One known component of a simulated sky."""
+        return self._channels(f"component {name}", kind="sky_component", component=name)
 
     def monte_carlo(self, kind: str) -> xr.DataTree:
-        """The input ensemble of "cmb" or of "noise", with a node per channel."""
-        if kind not in ("cmb", "noise"):
-            raise unknown_name("ensemble", kind, ["cmb", "noise"])
-        return self._channels(f"sky_mc_{kind}", f"{kind} ensemble")
+        """The input ensemble of "cmb" or of "noise". A simulated one that was not stored is drawn again."""
+        if kind not in ENSEMBLES:
+            raise unknown_name("ensemble", kind, ENSEMBLES)
+        stored = f"sky_mc_{kind}"
+        if self._runs and kind in self._runs[-1].regeneration and not self._last_run().search(kind=stored):
+            return self._last_run()._regenerated(kind, **self._runs[-1].regeneration[kind])
+        return self._channels(f"{kind} ensemble", kind=stored)
+
+    def _last_run(self) -> Catalog:
+        return Catalog(self._store, self._runs[-1:])
+
+    def _regenerated(
+        self, kind: str, version: int, options: dict[str, Any], realizations: list[int], noise: dict[str, list[Any]]
+    ) -> xr.DataTree:
+        if version != Simulation.version:
+            raise InputError(f"the {kind} ensemble was drawn by another version of the simulator: run its recipe again")
+        variances = {one.metadata["channel"]: one.read()["variance"] for one in self.search(kind="variance").values()}
+        stated = {name: Noise(*levels)._replace(variance=variances.get(name)) for name, levels in noise.items()}
+        return Simulation(**options).monte_carlo(kind, self.sky(), realizations, noise=stated)
 
     def solution(self, label: str) -> Solution:
         """A fitted method, by the label that it has in the recipe."""
         product = self[f"solution_{label}"]
         return SEPARATORS[product.metadata["method"]].solution_type(product.read())
 
-    def _channels(self, kind: str, description: str) -> xr.DataTree:
-        runs = self.search(kind=kind)._runs
-        if not runs:
-            raise UnknownName(f"this catalog has no {description}: add it to the recipe, and run that")
-        return as_tree(self._store.open(entry) for entry in runs[-1].products.values())
+    def _channels(self, description: str, **wanted: str) -> xr.DataTree:
+        found = self._last_run().search(**wanted)
+        if not found:
+            raise UnknownName(f"the catalog's last run has no {description}: add it to the recipe, or pick another run")
+        return as_tree(product.read() for product in found.values())
 
 
 def open_catalog(store: Any, *, run: str | None = None) -> Catalog:

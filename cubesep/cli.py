@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import logging
-import re
-import sys
 from importlib.resources import files
 from typing import Any
 
@@ -49,16 +47,6 @@ def init(preset: str) -> None:
     click.echo(recipes[preset].read_text(encoding="utf-8"), nl=False)
 
 
-def _span(text: str | None) -> range | None:
-    if text is None:
-        return None
-    match = re.fullmatch(r"\s*([0-9]*)\s*:\s*([0-9]*)\s*", text)
-    span = match and range(int(match[1] or 0), int(match[2] or sys.maxsize))
-    if not span:
-        raise InputError(f"--realizations {text}: give A:B with A below B, as in 0:100 for realizations 0 to 99")
-    return span
-
-
 @main.command()
 @click.argument("recipe")
 @click.option("--store", metavar="URL", help="A folder or s3://bucket/prefix, in place of the recipe's.")
@@ -70,13 +58,12 @@ def _span(text: str | None) -> range | None:
 )
 def run(recipe: str, realizations: str | None, dry_run: bool, store: str | None, **cluster: Any) -> None:
     """Compute whatever the store lacks of a recipe."""
-    span = _span(realizations)
     from cubesep.pipeline.run import describe, make_plan, run
 
     if dry_run:
-        click.echo(describe(make_plan(recipe, store=store, realizations=span)))
+        click.echo(describe(make_plan(recipe, store=store, realizations=realizations)))
     else:
-        run(recipe, store=store, realizations=span, **cluster)
+        run(recipe, store=store, realizations=realizations, **cluster)
 
 
 @main.command()

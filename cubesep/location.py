@@ -52,6 +52,13 @@ class Location(Options):
             )
         return url
 
+    @field_validator("endpoint_url")
+    @classmethod
+    def _has_scheme(cls, url: str) -> str:
+        if not re.fullmatch(r"https?://[\w.:\[\]-]+(/\S*)?", url):
+            raise ValueError("must be a URL, as in https://HOST:PORT")
+        return url
+
     @field_validator("url")
     @classmethod
     def _absolute(cls, url: str, info: ValidationInfo) -> str:
@@ -59,6 +66,10 @@ class Location(Options):
         url, folder = url.removeprefix("file://"), (info.context or {}).get("folder", "")
         if "://" in url:
             return url
+        if re.match(r"[A-Za-z0-9]{2,}:/|\$", url):
+            raise ValueError(
+                f"{url} is no plain path: a URL has two slashes, as in s3://bucket, and $VARIABLES are not expanded"
+            )
         path = Path(url).expanduser()
         return f"{folder}/{url}" if "://" in folder and not path.is_absolute() else str(Path(folder, path).resolve())
 
@@ -112,6 +123,10 @@ class Location(Options):
             yield
         except (OSError, BotoCoreError, ClientError) as error:
             raise self._explanation(error) from error
+        except ValueError as error:
+            if not str(error).startswith("Invalid endpoint"):  # botocore's, for a bad one in the environment
+                raise
+            raise StoreError(f"{self.url}: AWS_ENDPOINT_URL must be a URL, as in https://HOST:PORT") from None
 
     def _explanation(self, error: Exception) -> CubesepError:
         if is_missing_bucket(error):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
@@ -33,7 +35,16 @@ Listed = BeforeValidator(as_list)
 class Options(BaseModel):
     """Frozen, finite, and strict about names."""
 
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False, hide_input_in_errors=True, defer_build=True)
+    model_config = ConfigDict(
+        frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, hide_input_in_errors=True, defer_build=True
+    )
+
+    def __init__(self, /, **values: Any) -> None:
+        with _explained(type(self).__name__, ""):
+            super().__init__(**values)
+
+    # Nested options are to be validated without this wrapper, which would drop their place and context.
+    __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
 
     @model_validator(mode="before")
     @classmethod
@@ -48,16 +59,22 @@ class Options(BaseModel):
     @classmethod
     def parse(cls, values: Any, source: str, within: str = "", **context: Any) -> Self:
         """Validate outside input. The first fault becomes one line that names its key."""
-        try:
+        with _explained(source, within):
             return cls.model_validate(values, context=context)
-        except ValidationError as error:
-            fault = error.errors(include_url=False)[0]
-            key = ".".join(str(part) for part in (within, *fault["loc"]) if part not in ("", "[key]"))
-            message = fault["msg"].removeprefix("Value error, ").replace("Input should be", "must be")
-            if fault["type"] == "missing":
-                message = "is required; add it"
-            elif fault["type"] in ("model_type", "dict_type"):
-                message = "must be a mapping, as in `key: value`"
-            elif fault["type"].endswith("_parsing") or fault["type"] == "literal_error":
-                message = f"{message.split(', unable to')[0]}, not {fault['input']!r}"
-            raise InputError(": ".join(filter(None, (source, key, message)))) from None
+
+
+@contextmanager
+def _explained(source: str, within: str) -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        fault = error.errors(include_url=False)[0]
+        key = ".".join(str(part) for part in (within, *fault["loc"]) if part not in ("", "[key]"))
+        message = fault["msg"].removeprefix("Value error, ").replace("Input should be", "must be")
+        if fault["type"] == "missing":
+            message = "is required; add it"
+        elif fault["type"] in ("model_type", "dict_type"):
+            message = "must be a mapping, as in `key: value`"
+        elif fault["type"].endswith("_parsing") or fault["type"] == "literal_error":
+            message = f"{message.split(', unable to')[0]}, not {fault['input']!r}"
+        raise InputError(": ".join(filter(None, (source, key, message)))) from None

@@ -13,6 +13,8 @@ from dask.distributed import LocalCluster
 
 import cubesep
 from cubesep.cli import main
+from cubesep.sky.cmb import draw_gaussian
+from cubesep.sphere.alm import filtered
 
 CHANNELS = {"030": (28.4, 600.0), "100": (100.0, 480.0), "143": (143.0, 420.0), "353": (353.0, 400.0)}
 STOKES_COLUMNS = ("I_STOKES", "Q_STOKES", "U_STOKES")
@@ -124,3 +126,8 @@ def real_sky_score(temperature, data):
     difference = (temperature - hp.read_map(folder / "map_smica_nside_128.fits"))[kept]
     dipoles = np.array([np.ones(kept.sum()), *hp.pix2vec(128, np.flatnonzero(kept))]).T
     return rms(difference - dipoles @ np.linalg.lstsq(dipoles, difference)[0])
+
+
+def draw_cmb(seed, index, transfer):
+    """Harmonics of a Gaussian CMB through a transfer function (field, ell)."""
+    return filtered(draw_gaussian(seed, index, cubesep.Cosmology(), transfer.shape[1] - 1, len(transfer)), transfer)

@@ -58,7 +58,23 @@ def refusal(*arguments):
         ({"monte_carlo": {"cmb": "mc/cmb_{channel}_00000.fits"}}, "needs {realization}"),
         ({"monte_carlo": {"cmb": "mc/x_{channel}_{realization}.fits"}}, "monte_carlo.cmb: no file matches"),
         ({"monte_carlo": None}, "analyses.one_point needs mc_cmb_nilc"),
-        ({"monte_carlo": None, "simulate": {"realizations": 5}}, "give depth_uk_arcmin"),
+        ({"maps": None, "simulate": {"nside": 16}}, "has no noise to simulate: give depth_uk_arcmin"),
+        ({"unit": "K"}, "is in uK_CMB, but the recipe's `unit` says K"),
+        ({"unit": "uK_RJ"}, "is in uK_CMB, but the recipe's `unit` says uK_RJ"),
+        ({"methods": ["nilc", {"nilc": {"lmax": 9}}]}, "methods: a name appears twice"),
+        ({"monte_carlo": dict.fromkeys(["cmb", "noise"], "mc/cmb_{channel}_{realization}.fits")}, "both CMB and noise"),
+        ({"store": "s3:/bucket/x"}, "a URL has two slashes"),
+        ({"store": "$SCRATCH/x"}, "are not expanded"),
+        ({"store": {"url": "s3://b/x", "endpoint_url": "127.0.0.1:9"}}, "store.endpoint_url: must be a URL"),
+        ({"channels": {"143": {"freq_ghz": 143, "beam": "maps/sky_143_full.fits"}}}, "is a map, not a beam"),
+        ({"depth_uk_arcmin": -1}, "depth_uk_arcmin: must be greater than or equal to 0"),
+        ({"simulate": {"foregrounds": ["dsut"]}}, "unknown foreground 'dsut': did you mean 'dust'?"),
+        ({"simulate": {"pysm": ["dd1"]}}, "unknown PySM model 'dd1'"),
+        ({"simulate": {"fiducial": True, "components": ["sz"]}}, "unknown component in simulate.components 'sz'"),
+        ({"simulate": {"components": ["cmb"]}}, "add `fiducial: true`"),
+        ({"simulate": {"fiducial": True, "nside": 32}}, "must match the real maps"),
+        ({"cosmology": {"h0": 70}}, "cosmology: unknown key 'h0'"),
+        ({"rescale": {"noise": "yes"}}, "rescale.noise: must be a positive number or `measured`"),
     ],
 )
 def test_bad_recipes(tmp_path, changes, expected):
@@ -124,6 +140,12 @@ def test_bad_files(tmp_path, damage, expected):
     damage(tmp_path)
     assert expected in refusal("run", recipe)
     assert not (tmp_path / "store").exists()
+
+
+def test_a_template_without_a_unit(tmp_path):
+    write_map(tmp_path / "dust.fits", ONES, None)
+    simulate = {"fiducial": True, "templates": {"dust": {"path": "dust.fits", "freq_ghz": 353}}}
+    assert "dust.fits states no unit" in refusal("run", write_project(tmp_path, 0, simulate=simulate, unit="K"))
 
 
 def test_bad_arguments(tmp_path):

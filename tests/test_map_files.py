@@ -96,6 +96,13 @@ def test_missing_pixels_are_filled_and_recorded(tmp_path, blank):
     assert maps[0, 200] == pytest.approx(SKY[0, 200])
 
 
+def test_zero_where_there_are_no_hits_is_missing(tmp_path):
+    maps = SKY.copy()
+    maps[:, [0, 5]] = 0
+    observed = reading(write_map(tmp_path / "map.fits", maps, extra={"N_OBS": HITS})).read_maps()[1]
+    assert np.argwhere(~observed).tolist() == [[0, 0], [1, 0]]
+
+
 def test_a_footprint_is_recorded_and_not_filled(tmp_path):
     maps, observed = reading(explicit(tmp_path / "map.fits", np.arange(1000))).read_maps()
     assert observed.sum(axis=1).tolist() == [1000, 1000]
@@ -116,7 +123,7 @@ def test_units_from_the_recipe(tmp_path):
     bare, stated = write_map(tmp_path / "bare.fits", SKY, None), write_map(tmp_path / "stated.fits", SKY, "mK")
     assert reading(bare, "mK", "K").microkelvin[0] == 1e3
     assert reading(bare, None, "K").microkelvin[0] == 1e6
-    assert reading(stated, None, "K").microkelvin[0] == 1e3
+    assert reading(stated, None, "mK_CMB").microkelvin[0] == 1e3
     assert reading(stated, unit="K").microkelvin[0] == 1e6
     with pytest.raises(InputError, match="is in mK, but channel 143 says K"):
         reading(stated, "K")
@@ -155,6 +162,7 @@ def test_a_web_page_saved_as_a_map_is_refused(tmp_path):
         ({"NSIDE": 32}, "NSIDE of 32 needs"),
         ({"NSIDE": 16384}, "above the limit of 8192"),
         ({"names": ["A", "B", "C"]}, "cannot tell which"),
+        ({"names": ["I", "POL_Q", "POL_U"]}, "cannot tell which"),
         ({"names": ["Q", "U"]}, "cannot tell which"),
         ({"unit": "K km/s"}, "unknown unit"),
         ({"COORDSYS": "X"}, "unknown frame"),

@@ -7,10 +7,9 @@ from scipy import optimize, stats
 from cubesep import OnePoint
 from cubesep.cube.schema import map_cube
 from cubesep.errors import InputError
-from cubesep.sky.cmb import draw_cmb
 from cubesep.sphere.healpix import synthesize
 from cubesep.sphere.windows import gaussian_transfer
-from tests.helpers import high_latitude
+from tests.helpers import draw_cmb, high_latitude
 
 NSIDE = 16
 TRANSFER = gaussian_transfer(400, NSIDE, 32)

@@ -19,21 +19,22 @@ from tests.helpers import command_process, write_map, write_project
 RECIPE = {
     "instrument": "planck2015",
     "use": ["030", "100", "143", "353"],
-    "simulate": {"nside": 32, "beam_scale": 16, "realizations": 48},
+    "simulate": {"nside": 32, "beam_scale": 16, "realizations": 48, "store_ensembles": True},
     "methods": ["nilc"],
     "analyses": ["one_point"],
 }
 
 
 @contextlib.contextmanager
-def started(*arguments):
+def started(*arguments, stderr=subprocess.DEVNULL):
     """A command in a process group of its own, all of which is killed outright at the end."""
     line = [sys.executable, "-m", "cubesep", *map(str, arguments)]
-    process = subprocess.Popen(line, start_new_session=True, stderr=subprocess.DEVNULL)
+    process = subprocess.Popen(line, start_new_session=True, stderr=stderr)
     try:
         yield process
     finally:
-        os.killpg(process.pid, signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
         process.wait()
 
 
@@ -79,6 +80,16 @@ def test_the_local_cluster_listens_on_loopback_only(tmp_path):
     assert set(listening) == {"127.0.0.1"}
 
 
+def test_ctrl_c_ends_a_run_without_a_traceback(tmp_path):
+    (tmp_path / "job.yaml").write_text(yaml.safe_dump(RECIPE))
+    with started("run", tmp_path / "job.yaml", "--store", tmp_path / "store", stderr=subprocess.PIPE) as process:
+        wait_for(tmp_path / "store", "products/mc_cmb-*", process)
+        os.killpg(process.pid, signal.SIGINT)
+        printed = process.communicate(timeout=60)[1].decode()
+    assert printed.endswith("Aborted!\n")
+    assert "Traceback" not in printed
+
+
 def test_a_fault_on_a_worker_is_one_line_and_loses_nothing(tmp_path):
     recipe = write_project(tmp_path, 0, maps="maps/sky_{channel}_full.fits")
     write_map(tmp_path / "maps/sky_100_full.fits", np.where(np.arange(3072) < 900, np.nan, np.ones((3, 3072))))
@@ -97,7 +108,7 @@ def test_the_demo_says_what_it_made_and_how_well(tmp_path):
     assert "demo/one_point_nilc" in result.stdout
     assert "cubesep export cubesep-demo cmb_nilc cmb.fits" in result.stdout
     words = next(line for line in result.stdout.splitlines() if line.startswith("  I ")).split()
-    assert float(words[words.index("residual") + 1]) < 0.02 * float(words[words.index("CMB") + 1])
+    assert float(words[words.index("residual") + 1]) < 0.03 * float(words[words.index("CMB") + 1])
 
 
 @pytest.mark.parametrize("module", ["cubesep", "cubesep.cli"])

@@ -4,7 +4,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cubesep.sky.cmb import draw_cmb
 from cubesep.sphere.alm import filtered, multipole_block, white_alm
 from cubesep.sphere.gauss_grid import gauss_grid
 from cubesep.sphere.healpix import analyse, nested_to_ring, ring_to_nested, synthesize
@@ -13,7 +12,7 @@ from cubesep.sphere.needlets import cosine_windows
 from cubesep.sphere.resample import downgrade_mask, pixel_means, resample
 from cubesep.sphere.windows import gaussian_beam, gaussian_transfer, half_power_fwhm, pixel_window, ratio
 from cubesep.theory.spectra import fiducial_spectra
-from tests.helpers import high_latitude, rms
+from tests.helpers import draw_cmb, high_latitude, rms
 
 quick = settings(max_examples=25, deadline=None, derandomize=True)
 

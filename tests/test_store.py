@@ -33,6 +33,7 @@ def dataset(maps=None):
         "maps": (("sample", "stokes", "cell"), da.from_array(VALUES, chunks=(2, 3, 48)) if maps is None else maps),
         "alm": ("lm", da.arange(6, chunks=3).astype(np.complex64)),
         "mask": ("cell", da.zeros(48, dtype=bool)),
+        "scalar": ((), da.ones(3).sum()),
         "zeros": ("stokes", np.zeros(3, int)),
     }
     return xr.Dataset(variables, {"stokes": np.array(list("IQU"), object)}, {"nside": 2})

@@ -39,7 +39,7 @@ def sky_from_arrays(
     """
     if frame not in FRAMES:
         raise unknown_name("frame", frame, FRAMES)
-    cubes = []
+    maps, cubes = {str(name): values for name, values in maps.items()}, []
     for name, channel, microkelvin in _scaled_channels(maps, channels, unit):
         splits = _by_split(maps[name], name)
         arrays = [_as_stokes(np.asanyarray(values), name, 0, channel) for values in splits.values()]
@@ -67,7 +67,7 @@ def ensemble_from_arrays(
     skies, parsed = channels_of(like), parse_unit(unit)
     if parsed.kind != "cmb":
         raise InputError(f"an ensemble's arrays must be in K, mK or uK CMB, not {unit}")
-    arrays = {name: _as_stokes(values, name, 1) for name, values in maps.items()}
+    arrays = {str(name): _as_stokes(values, name, 1) for name, values in maps.items()}
     batch = batch_size(array[0].size for array in arrays.values())
     form = {"microkelvin": 1e6 * parsed.scale, "nested": nested, "iau": _is_iau(convention)}
     cubes = []

@@ -13,15 +13,20 @@ import numpy as np
 import xarray as xr
 from dask.base import tokenize
 from dask.blockwise import BlockwiseDep, blockwise
+from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import List, Task, TaskRef
+from dask.utils import funcname
 
 from cubesep.cube.standard import standard_mask
 from cubesep.errors import InputError
-from cubesep.sphere.alm import alm_size
+from cubesep.sphere.alm import alm_size, filtered
 from cubesep.sphere.healpix import analyse, npix_of, synthesize
+from cubesep.sphere.windows import cut_or_padded
 
 _BATCH_BYTES = 32 << 20
 _LARGEST_BATCH = 8
+_NEGLIGIBLE_BEAM = 1e-7
 
 
 def batch_size(values_per_map: Iterable[int]) -> int:
@@ -35,18 +40,23 @@ def batches(items: Sequence[Any], size: int) -> list[Sequence[Any]]:
 
 
 def from_blocks(
-    make: Callable[[Any], np.ndarray],
+    make: Callable[..., np.ndarray],
     argument_of: Callable[..., Any],
     chunks: tuple[tuple[int, ...], ...],
     dtype: Any,
     name: str,
+    *shared: Any,
 ) -> da.Array:
-    """An array whose block (i, j, ...) is `make(argument_of(i, j, ...))`. A task carries only its own argument."""
+    """An array whose block (i, j, ...) is `make(argument_of(i, j, ...), *shared)`, where `shared` are delayed values.
+
+    A task carries only its own argument.
+    """
     calls = _BlockCalls(make, argument_of, tuple(map(len, chunks)), name)
     axes = tuple(range(len(chunks)))
-    layer = blockwise(operator.call, name, axes, calls, axes, numblocks={})
+    references = [item for value in shared for item in (TaskRef(value.key), None)]
+    layer = blockwise(operator.call, name, axes, calls, axes, *references, numblocks={})
     meta = np.empty((0,) * len(chunks), dtype)
-    return da.Array(HighLevelGraph.from_collections(name, layer), name, chunks, meta=meta)
+    return da.Array(HighLevelGraph.from_collections(name, layer, shared), name, chunks, meta=meta)
 
 
 class _BlockCalls(BlockwiseDep):
@@ -57,7 +67,7 @@ class _BlockCalls(BlockwiseDep):
     def __init__(self, make: Any, argument_of: Any, numblocks: tuple[int, ...], name: str) -> None:
         self.make, self.argument_of, self.numblocks, self.name = make, argument_of, numblocks, name
 
-    def __getitem__(self, index: tuple[int, ...]) -> Callable[[], np.ndarray]:
+    def __getitem__(self, index: tuple[int, ...]) -> Callable[..., np.ndarray]:
         return partial(self.make, self.argument_of(*index))
 
     def __dask_tokenize__(self) -> str:
@@ -93,8 +103,26 @@ def map_rows(
 
 
 def task(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    """One delayed call, named by its arguments, so that equal calls run once."""
-    return dask.delayed(function, pure=True)(*arguments, **options)
+    """One delayed call, named by its arguments, so that equal calls run once. Arguments may be lists of delayed values.
+
+    `dask.delayed` would optimize the graph behind each list on its own, which unshares tasks and lets go of futures.
+    """
+    needed = []
+
+    def linked(value: Any) -> Any:
+        if isinstance(value, Delayed):
+            needed.append(value)
+            return TaskRef(value.key)
+        return List(*map(linked, value)) if isinstance(value, list) and value else value
+
+    name = f"{funcname(function).strip('_')}-{tokenize(function, arguments, options)}"
+    call = Task(name, function, *map(linked, arguments), **{key: linked(value) for key, value in options.items()})
+    return Delayed(name, HighLevelGraph.from_collections(name, {name: call}, needed))
+
+
+def shared_value(value: Any) -> Any:
+    """A value that is sent once to each worker, however many tasks take it."""
+    return dask.delayed(value, pure=True, traverse=False)
 
 
 def whole_block(array: da.Array) -> Any:
@@ -107,7 +135,7 @@ def lazy_mask(mask: Any, source: str) -> Any:
     values = mask.data if isinstance(mask, xr.DataArray) else mask
     if isinstance(values, da.Array):
         return task(standard_mask, whole_block(values), source)
-    return None if values is None else dask.delayed(standard_mask(values, source), pure=True)
+    return None if values is None else shared_value(standard_mask(values, source))
 
 
 def as_lazy(maps: xr.DataArray) -> da.Array:
@@ -119,7 +147,9 @@ def as_lazy(maps: xr.DataArray) -> da.Array:
 
 def harmonics(maps: xr.DataArray, lmax: int, fields: int, source: str) -> da.Array:
     """Coefficients (..., field, lm) of the first `fields` of T, E, B. Equal calls share their tasks."""
-    shape = (fields, alm_size(lmax))
+    shape, data = (fields, alm_size(lmax)), maps.data
+    if isinstance(data, _Synthesized) and data.name == data.name_when_made:
+        return map_rows(_through, shape, np.complex64, data.alm, transfer=cut_or_padded(data.transfer[:fields], lmax))
     return map_rows(_analyse_whole_sky, shape, np.complex64, as_lazy(maps), lmax=lmax, fields=fields, source=source)
 
 
@@ -135,3 +165,25 @@ def _analyse_whole_sky(maps: np.ndarray, *, lmax: int, fields: int, source: str)
 
 def maps_of(alm: da.Array, nside: int) -> da.Array:
     return map_rows(synthesize, (alm.shape[-2], npix_of(nside)), np.float32, alm, nside=nside)
+
+
+class _Synthesized(da.Array):
+    """Maps that remember their harmonics. Whatever is derived from them is a plain array, which does not."""
+
+    alm: da.Array
+    transfer: np.ndarray
+    name_when_made: str
+
+
+def observed_maps(alm: da.Array, transfer: np.ndarray, nside: int) -> da.Array:
+    """Maps of harmonics seen through `transfer`. `harmonics` goes straight back to those, with no transform."""
+    lmax = int(np.flatnonzero(np.abs(transfer).max(axis=0) > _NEGLIGIBLE_BEAM)[-1])
+    through = map_rows(_through, (len(transfer), alm_size(lmax)), np.complex64, alm, transfer=transfer[:, : lmax + 1])
+    plain = maps_of(through, nside)
+    maps = _Synthesized(plain.dask, plain.name, plain.chunks, meta=plain)
+    maps.alm, maps.transfer, maps.name_when_made = alm, transfer, plain.name
+    return maps
+
+
+def _through(alm: np.ndarray, *, transfer: np.ndarray) -> np.ndarray:
+    return filtered(alm[..., : len(transfer), :], transfer)

@@ -9,7 +9,7 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
-from dask._task_spec import convert_legacy_graph
+from dask._task_spec import convert_legacy_graph, cull
 from dask.blockwise import optimize_blockwise
 from dask.highlevelgraph import HighLevelGraph, Layer
 from dask.task_spec import Alias, GraphNode
@@ -36,7 +36,8 @@ class _SelfContained(Layer):
     @cached_property
     def _tasks(self) -> dict[Any, Any]:
         outputs = [(self.array.name, *index) for index in np.ndindex(self.array.numblocks)]
-        graph = convert_legacy_graph(dict(optimize_blockwise(self.array.dask, keys=outputs).cull(set(outputs))))
+        layers = optimize_blockwise(self.array.dask, keys=outputs).cull(set(outputs))
+        graph = cull(convert_legacy_graph(dict(layers)), outputs)  # culling by layers can leave unneeded tasks
         users = Counter(dependency for node in graph.values() for dependency in node.dependencies)
         for output in outputs:
             private = [graph.pop(output)]

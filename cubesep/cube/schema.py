@@ -56,14 +56,13 @@ def map_cube(
 ) -> xr.Dataset:
     """A cube of maps (*leading, stokes, cell), where `leading` labels the realizations and splits."""
     count = maps.shape[-2]
-    coords = {
+    coords: dict[str, Any] = {
         dim: labels(values) if dim == "split" else np.asarray(values, np.int64) for dim, values in leading.items()
     }
     coords |= {"stokes": labels(STOKES[:count]), "field": labels(FIELDS[:count]), "ell": np.arange(transfer.shape[-1])}
-    variables = {
-        "maps": ((*leading, "stokes", "cell"), maps, {"units": UNIT}),
-        "transfer": (("field", "ell"), transfer[:count], {"long_name": "beam times pixel window"}),
-    }
+    # A coordinate, so that adding or scaling cubes changes their maps and not their beams.
+    coords["transfer"] = xr.Variable(("field", "ell"), transfer[:count], {"long_name": "beam times pixel window"})
+    variables = {"maps": ((*leading, "stokes", "cell"), maps, {"units": UNIT})}
     return on_healpix(xr.Dataset(variables, coords, {"unit": UNIT, "polarization_convention": "COSMO", **attrs}), frame)
 
 
@@ -72,7 +71,7 @@ def channel_cube(channel: Channel, maps: Any, leading: Mapping[str, Sequence[Any
     nside = nside_of(maps.shape[-1])
     described = {"channel": channel.name, "freq_ghz": channel.freq_ghz, "fwhm_arcmin": channel.width_arcmin}
     cube = map_cube(maps, leading, channel.transfer(nside, 3 * nside - 1), frame, **described)
-    return cube.assign(bandpass=xr.DataArray(channel.band.weight, {"bandpass_ghz": channel.band.freq_ghz}))
+    return cube.assign_coords(bandpass=xr.DataArray(channel.band.weight, {"bandpass_ghz": channel.band.freq_ghz}))
 
 
 def with_observed(cube: xr.Dataset, observed: Any) -> xr.Dataset:
@@ -104,7 +103,7 @@ def channels_of(tree: xr.DataTree) -> dict[str, xr.Dataset]:
 
 
 def validate(cube: xr.Dataset, source: str) -> None:
-    if "maps" not in cube or "transfer" not in cube or cube["maps"].dims[-2:] != ("stokes", "cell"):
+    if "maps" not in cube or "transfer" not in cube.coords or cube["maps"].dims[-2:] != ("stokes", "cell"):
         raise InputError(f"{source} is not a map cube: it needs `transfer`, and `maps` (..., stokes, cell)")
     if tuple(cube["stokes"].values) not in (STOKES, STOKES[:1]):
         raise InputError(f"{source} must hold Stokes I, or I, Q and U in that order")

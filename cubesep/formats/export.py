@@ -62,7 +62,7 @@ def _one_sky(product: xr.Dataset, split: str | None, realization: int | None) ->
     if "observed" in product:  # filled pixels are not data
         observed = product["observed"].sel(split=split or "full", drop=True)
         maps = maps.where(observed.isel(mask_field=xr.Variable("stokes", [0, 1, 1][: maps.sizes["stokes"]]), drop=True))
-    return product[["transfer", *(["mask"] if "mask" in product else [])]].assign(maps=maps).assign_attrs(product.attrs)
+    return product.drop_vars(set(product.data_vars) - {"mask"}).assign(maps=maps)
 
 
 def _map_table(cube: xr.Dataset) -> fits.BinTableHDU:

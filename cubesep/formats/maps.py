@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 from astropy.io import fits
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from cubesep.cube.standard import standard_mask, standardize, with_nan_for_missing
 from cubesep.errors import InputError, unknown_name
@@ -22,6 +22,8 @@ from cubesep.sphere.healpix import checked_nside, nested_to_ring, npix_of
 
 STOKES_PAIRS = ("II", "IQ", "IU", "QQ", "QU", "UU")
 _STOKES_NAME = re.compile(r"([IQU])[_ -]?(?:STOKES|POLARI[SZ]ATION|POL|MAP)?|STOKES[_ -]?([IQU])")
+_NAMES_Q = re.compile(r"(^|[^A-Z])Q($|[^A-Z])")
+_HITS_NAMES = ("HITS", "N_OBS")
 _INTENSITY_NAMES = ("T", "TEMPERATURE", "TEMP", "INTENSITY", "SIGNAL")
 _FRAMES = {"G": "galactic", "C": "equatorial", "Q": "equatorial", "EQ": "equatorial", "ICRS": "equatorial"}
 _FRAMES |= {"FK5": "equatorial", "E": "ecliptic"}
@@ -45,6 +47,16 @@ class MapFile(Location):
     convention: Annotated[Literal["COSMO", "IAU"], _Upper] | None = None
 
 
+class DefaultUnitDiffers(InputError):
+    """A header contradicts the unit given for all channels. That is no fault if other files need that unit."""
+
+
+class TemplateFile(MapFile):
+    """A foreground's maps at one frequency."""
+
+    freq_ghz: float = Field(gt=0)
+
+
 @dataclass(frozen=True)
 class Reading:
     """Everything needed to turn one file into a cube's values."""
@@ -62,6 +74,7 @@ class Reading:
     iau: bool = False
     variance_columns: tuple[int, ...] = ()
     variance_scales: tuple[float, ...] = ()
+    hits_column: int | None = None
 
     def read_maps(self) -> tuple[np.ndarray, ...]:
         """Maps (stokes, cell) in the cube's conventions, and which pixels (mask_field, cell) were observed.
@@ -70,10 +83,14 @@ class Reading:
         """
         values, variance = np.split(self._read(self.columns + self.variance_columns), [len(self.columns)])
         standard = standardize(values, np.array(self.microkelvin), nested=self.nested, iau=self.iau)
-        if not self.variance_columns:
-            return standard
-        variance = with_nan_for_missing(variance, np.array(self.variance_scales)[:, None])
-        return (*standard, nested_to_ring(variance) if self.nested else variance)
+        return (*standard, self._scaled_variance(variance)) if self.variance_columns else standard
+
+    def read_variance(self) -> np.ndarray:
+        return self._scaled_variance(self._read(self.variance_columns))
+
+    def _scaled_variance(self, values: np.ndarray) -> np.ndarray:
+        variance = with_nan_for_missing(values, np.array(self.variance_scales)[:, None])
+        return nested_to_ring(variance) if self.nested else variance
 
     @property
     def memory_bytes(self) -> int:
@@ -93,6 +110,10 @@ class Reading:
                 raise InputError(f"{self.file.url} lists pixels that Nside {self.nside} does not have: fix its NSIDE")
             for row, column in zip(values, columns, strict=True):
                 row[pixels] = table.field(column).ravel()
+            if self.hits_column is not None:  # some map-makers leave zero, not UNSEEN, where they saw nothing
+                unseen = np.zeros(values.shape[1], bool)
+                unseen[pixels] = table.field(self.hits_column).ravel() == 0
+                values[:, unseen & (values[0] == 0)] = np.nan
             if self.bad_data is not None:
                 values[values == np.float32(self.bad_data)] = np.nan
         return values
@@ -108,31 +129,44 @@ def reading_of_maps(
     with_variance: bool,
 ) -> Reading:
     """Settle the columns, units and conventions of one channel's maps, or say what is missing."""
-    columns = _stokes_columns(file, header)[: 3 if channel.polarized else 1]
+    columns = _stokes_columns(file, header, channel.polarized)[: 3 if channel.polarized else 1]
     stated = [header.units[column] or header.units[columns[0]] for column in columns]
     units = [_unit(file, text, channel, channel_unit, default_unit) for text in stated]
     microkelvin = tuple(channel.microkelvin_per(unit) for unit in units)
-    convention = (file.convention or header.convention or "COSMO").upper()
-    if convention not in ("COSMO", "IAU"):
-        raise InputError(f"{file.url}: POLCCONV is '{convention}'; give {{path: ..., convention: COSMO}} or IAU")
-
+    iau = _is_iau(file, header)
     names = [name.upper() for name in header.columns]
     pairs = STOKES_PAIRS if len(columns) == 3 else STOKES_PAIRS[:1]
     variance = [names.index(f"{pair}_COV") for pair in pairs if f"{pair}_COV" in names and not file.column]
     variance = variance if with_variance and len(variance) == len(pairs) else []
     scales = [
-        _variance_scale(None if file.unit else header.units[column], channel, microkelvin[0])
-        * (-1 if convention == "IAU" and pair.count("U") == 1 else 1)
+        _sign(pair, iau)
+        * (_variance_scale(None if file.unit else header.units[column], channel) or microkelvin[0] ** 2)
         for pair, column in zip(pairs, variance, strict=False)
     ]
     return Reading(
         **_grid(file, header),
         columns=columns,
         microkelvin=microkelvin,
-        iau=convention == "IAU",
+        iau=iau,
         variance_columns=tuple(variance),
         variance_scales=tuple(scales),
+        hits_column=next((column for column, name in enumerate(names) if name in _HITS_NAMES), None),
     )
+
+
+def reading_of_variance(file: MapFile, header: MapHeader, channel: Channel, map_unit: str | None) -> Reading:
+    """A file of II; of II, QQ, UU; or of all six covariances. With no unit of its own it has the maps' squared."""
+    names = [name.upper() for name in header.columns]
+    named = tuple(names.index(f"{pair}_COV") for pair in STOKES_PAIRS if f"{pair}_COV" in names)
+    columns = _chosen_columns(file, header) or named or tuple(range(header.explicit, len(names)))
+    if len(columns) not in (1, 3, 6):
+        raise InputError(f"{file.url}: name its II, or II, QQ and UU, with {{path: ..., column: [II, QQ, UU]}}")
+    scales = []
+    for pair, column in zip(STOKES_PAIRS if len(columns) == 6 else ("II", "QQ", "UU"), columns, strict=False):
+        if not (scale := _variance_scale(file.unit or header.units[column] or map_unit, channel)):
+            raise InputError(f"{file.url} states no unit of variance: give {{path: ..., unit: K_CMB}} for K_CMB²")
+        scales.append(_sign(pair, _is_iau(file, header)) * scale)
+    return Reading(**_grid(file, header), columns=(), variance_columns=columns, variance_scales=tuple(scales))
 
 
 def reading_of_mask(file: MapFile, header: MapHeader) -> Reading:
@@ -190,7 +224,7 @@ def _chosen_columns(file: MapFile, header: MapHeader) -> tuple[int, ...]:
     return tuple(names.index(wanted.upper()) for wanted in file.column or ())
 
 
-def _stokes_columns(file: MapFile, header: MapHeader) -> tuple[int, ...]:
+def _stokes_columns(file: MapFile, header: MapHeader, polarized: bool) -> tuple[int, ...]:
     """The columns of I, or of I, Q and U. They go by name: the second column of a file is not always Q."""
     found: dict[str, int] = {}
     for column, name in enumerate(header.columns):
@@ -200,7 +234,9 @@ def _stokes_columns(file: MapFile, header: MapHeader) -> tuple[int, ...]:
     if not found and len(header.columns) == 1 + header.explicit:
         found["I"] = int(header.explicit)
     columns = _chosen_columns(file, header) or tuple(found[name] for name in sorted(found) if "I" in found)
-    if len(columns) not in (1, 3):
+    # A name such as POL_Q may or may not be Stokes Q: that is for the user to say.
+    doubtful = polarized and not file.column and any(_NAMES_Q.search(name.upper()) for name in header.columns)
+    if len(columns) not in ((3,) if doubtful else (1, 3)):
         raise InputError(
             f"{file.url}: cannot tell which of {', '.join(header.columns)} are I, or I, Q and U; "
             "name them with {path: ..., column: [I, Q, U]}"
@@ -227,16 +263,29 @@ def _unit(
         if channel_unit is None:
             raise InputError(f"{file.url}: {error}; {overrule}") from None
         return parse_unit(channel_unit)
-    if channel_unit and parse_unit(channel_unit) != unit:
-        raise InputError(
-            f"{file.url} is in {stated}, but channel {channel.name} says {channel_unit}: drop that, or {overrule}"
-        )
+    if given and parse_unit(given) != unit:
+        says = f"channel {channel.name}" if channel_unit else "the recipe's `unit`"
+        conflict = f"{file.url} is in {stated}, but {says} says {given}: drop that, or {overrule}"
+        raise (
+            InputError if channel_unit or (parse_unit(given).kind, unit.kind) == ("rj", "cmb") else DefaultUnitDiffers
+        )(conflict)
     return unit
 
 
-def _variance_scale(stated: str | None, channel: Channel, microkelvin: float) -> float:
-    """µK² per unit of a variance column, whose unit is the map's squared unless it names another."""
+def _is_iau(file: MapFile, header: MapHeader) -> bool:
+    convention = (file.convention or header.convention or "COSMO").upper()
+    if convention not in ("COSMO", "IAU"):
+        raise InputError(f"{file.url}: POLCCONV is '{convention}'; give {{path: ..., convention: COSMO}} or IAU")
+    return convention == "IAU"
+
+
+def _sign(pair: str, iau: bool) -> int:
+    return -1 if iau and pair.count("U") == 1 else 1
+
+
+def _variance_scale(stated: str | None, channel: Channel) -> float | None:
+    """µK² per unit of a variance, named as a map's unit with or without the square."""
     try:
         return channel.microkelvin_per(parse_unit(re.sub(r"(\^|\*\*)?\s*[2²]\s*$", "", stated or ""))) ** 2
     except InputError:
-        return microkelvin**2
+        return None

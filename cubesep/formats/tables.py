@@ -40,6 +40,8 @@ def read_beam(file: TableFile, channel: str) -> np.ndarray:
 def _fits_beam(file: TableFile, channel: str) -> np.ndarray:
     with open_fits(file) as stream, fits.open(stream, memmap=False) as hdus:
         names = [hdu.name for hdu in hdus]
+        if not any(name.startswith("BEAM") for name in names) and any("ORDERING" in hdu.header for hdu in hdus):
+            raise InputError(f"{file.url} is a map, not a beam: give a table of b_ℓ")
         if "TT" in names and not file.hdu:  # a window matrix holds the squared beam
             spectra = ("TT", "EE", "BB") if "BB" in names else ("TT",)
             return np.sqrt(np.maximum([hdus[name].data[f"{name}_2_{name}"].ravel() for name in spectra], 0))

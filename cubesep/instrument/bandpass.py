@@ -14,6 +14,7 @@ Convention = Literal["intensity", "rj"]
 
 # Far wings of a measured table are noise, and rising spectra would amplify them.
 _FAINTEST_TRANSMISSION = 1e-7
+_TYPICAL_BANDWIDTH = 0.33
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,10 +35,19 @@ class Bandpass:
         freq, response = np.asarray(freq_ghz, float)[order], np.asarray(transmission, float)[order]
         if freq.size < 2 or freq[0] < 0 or not np.isfinite(freq + response).all() or response.max() <= 0:
             raise InputError("a bandpass needs two or more finite rows of frequency and linear transmission (not dB)")
-        width = np.diff(np.r_[freq[0], (freq[1:] + freq[:-1]) / 2, freq[-1]])
-        weight = response * width * (freq**2 if convention == "intensity" else 1)
+        weight = response * _widths(freq) * (freq**2 if convention == "intensity" else 1)
         kept = (freq > 0) & (response > _FAINTEST_TRANSMISSION * response.max())
         return cls(freq[kept], weight[kept] / weight[kept].sum())
+
+    @classmethod
+    def top_hat(cls, freq_ghz: float, bandwidth: float) -> Self:
+        """Flat in Rayleigh-Jeans temperature, over a fraction `bandwidth` of the frequency."""
+        return cls.from_transmission(freq_ghz * (1 + bandwidth * np.linspace(-0.5, 0.5, 65)), np.ones(65), "rj")
+
+    def response_per_ghz(self, freq_ghz: float) -> float:
+        """The weight per GHz at a spectral line. A single frequency sees the lines of a typical band around it."""
+        band = self if self.weight.size > 1 else self.top_hat(self.centre_ghz, _TYPICAL_BANDWIDTH)
+        return float(np.interp(freq_ghz, band.freq_ghz, band.weight / _widths(band.freq_ghz), left=0, right=0))
 
     @property
     def centre_ghz(self) -> float:
@@ -58,3 +68,8 @@ class Bandpass:
         group = np.minimum(((np.cumsum(self.weight) - self.weight / 2) * nodes).astype(int), nodes - 1)
         weight, moment = np.bincount(group, self.weight), np.bincount(group, self.weight * self.freq_ghz)
         return Bandpass(moment[weight > 0] / weight[weight > 0], weight[weight > 0])
+
+
+def _widths(freq: np.ndarray) -> np.ndarray:
+    """The trapezoid rule's interval for each frequency."""
+    return np.diff(np.r_[freq[0], (freq[1:] + freq[:-1]) / 2, freq[-1]])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,13 +13,27 @@ from cubesep.instrument.units import Unit
 from cubesep.sphere.windows import cut_or_padded, gaussian_beam, half_power_fwhm, pixel_window
 
 
+class Noise(NamedTuple):
+    """What the simulator is told of a channel's noise.
+
+    Depths are in µK_CMB arcmin. `variance` takes their place: maps of µK² per pixel, as II; II, QQ, UU; or
+    II, IQ, IU, QQ, QU, UU. The power is multiplied by 1 + (ℓ / `ell_knee`)^`knee_slope`.
+    """
+
+    depth_uk_arcmin: float | None = None
+    pol_depth_uk_arcmin: float | None = None
+    ell_knee: float = 0.0
+    knee_slope: float = -1.0
+    variance: Any = None
+
+
 @dataclass(frozen=True, eq=False)
 class Channel:
     """A frequency, a beam, and what else is known about a channel.
 
     `beam` holds b_ℓ from ℓ = 0, as one row or as rows T, E, B, and takes the place of `fwhm_arcmin`. With no
-    `bandpass` the channel is a single frequency. Q and U are ignored unless it is `polarized`. The depths and `nside`
-    serve the simulator only.
+    `bandpass` the channel is a single frequency. Q and U are ignored unless it is `polarized`. `nside`, and the fields
+    that it shares with `Noise`, serve the simulator only.
     """
 
     name: str
@@ -31,6 +45,8 @@ class Channel:
     mjysr_per_kcmb: float | None = None
     depth_uk_arcmin: float | None = None
     pol_depth_uk_arcmin: float | None = None
+    ell_knee: float = 0.0
+    knee_slope: float = -1.0
     polarized: bool = True
     nside: int | None = None
 
@@ -39,6 +55,12 @@ class Channel:
             raise InputError(f"channel {self.name} has no beam: give fwhm_arcmin (0 for none) or beam")
         if not self.freq_ghz > 0 or not (self.fwhm_arcmin or 0) >= 0:
             raise InputError(f"channel {self.name}: freq_ghz must be positive, and fwhm_arcmin not negative")
+        if min(self.depth_uk_arcmin or 0, self.pol_depth_uk_arcmin or 0, self.ell_knee, -self.knee_slope) < 0:
+            raise InputError(f"channel {self.name}: depths and ell_knee cannot be negative, nor knee_slope positive")
+
+    @property
+    def noise(self) -> Noise:
+        return Noise(self.depth_uk_arcmin, self.pol_depth_uk_arcmin, self.ell_knee, self.knee_slope)
 
     @property
     def band(self) -> Bandpass:
@@ -46,8 +68,8 @@ class Channel:
 
     @property
     def width_arcmin(self) -> float:
-        """The beam's FWHM, or that of the Gaussian nearest its table."""
-        return self.fwhm_arcmin or 0.0 if self.beam is None else half_power_fwhm(np.atleast_2d(self.beam)[0])
+        """The beam's FWHM as given, or else that of the Gaussian nearest its table."""
+        return half_power_fwhm(np.array(self.beam, ndmin=2)[0]) if self.fwhm_arcmin is None else self.fwhm_arcmin
 
     def transfer(self, nside: int, lmax: int) -> np.ndarray:
         """Beam times pixel window, as rows T, E, B. A tabulated beam is zero beyond its table."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 
 from cubesep.errors import unknown_name
@@ -22,6 +23,18 @@ def _channel(
         mjysr_per_kcmb=mjysr,
     )
 
+
+# GHz, FWHM, depth in Q or U. Telescopes that share a band are combined, with the narrower beam.
+_LITEBIRD = (
+    (40, 70.5, 37.42), (50, 58.5, 33.46), (60, 51.1, 21.31), (68, 41.6, 16.87), (78, 36.9, 12.07),
+    (89, 33.0, 11.30), (100, 30.2, 6.56), (119, 26.3, 4.58), (140, 23.7, 4.79), (166, 28.9, 5.57),
+    (195, 28.0, 5.85), (235, 24.7, 10.79), (280, 22.5, 13.80), (337, 20.9, 21.95), (402, 17.9, 47.45),
+)  # fmt: skip
+# The small-aperture telescopes at baseline depth: GHz, FWHM, depth in I, and the optimistic 1/f knee and slope.
+_SIMONS = (
+    (27, 91, 35, 15, -2.4), (39, 63, 21, 15, -2.4), (93, 30, 2.6, 25, -2.5),
+    (145, 17, 3.3, 25, -3.0), (225, 11, 6.3, 35, -3.0), (280, 9, 16, 40, -3.0),
+)  # fmt: skip
 
 # Name, GHz, FWHM in arcmin, Nside, approximate full-mission depth in µK_CMB arcmin for I and for Q or U.
 # Planck's widths are the effective ones of its instrument model. Its two top channels come in MJy/sr, and their
@@ -44,6 +57,16 @@ PRESETS: dict[str, tuple[Channel, ...]] = {
         _channel("Q", 40.7, 30.6, 512, 290, 410),
         _channel("V", 60.8, 21.0, 512, 350, 495),
         _channel("W", 93.5, 13.2, 512, 420, 595),
+    ),
+    "litebird": tuple(
+        _channel(f"{freq:03d}", freq, fwhm, 512, round(pol_depth / math.sqrt(2), 2), pol_depth)
+        for freq, fwhm, pol_depth in _LITEBIRD
+    ),
+    "simons_observatory": tuple(
+        _channel(f"{freq:03d}", freq, fwhm, 512, depth, round(depth * math.sqrt(2), 2)).changed(
+            ell_knee=knee, knee_slope=slope
+        )
+        for freq, fwhm, depth, knee, slope in _SIMONS
     ),
 }
 

@@ -9,13 +9,14 @@ import numpy as np
 
 from cubesep.errors import InputError, unknown_name
 from cubesep.formats.tables import read_bandpass, read_beam
+from cubesep.instrument.bandpass import Bandpass
 from cubesep.instrument.channel import Channel
 from cubesep.instrument.presets import preset
 from cubesep.pipeline.recipe import ChannelSettings, Recipe
 from cubesep.store.records import digest
 
-_FOR_ALL_CHANNELS = {"pixel_window", "depth_uk_arcmin", "pol_depth_uk_arcmin"}
-_SIMULATOR_ONLY = ("depth_uk_arcmin", "pol_depth_uk_arcmin", "nside")
+_FOR_ALL_CHANNELS = {"pixel_window", "depth_uk_arcmin", "pol_depth_uk_arcmin", "ell_knee", "knee_slope"}
+_SIMULATOR_ONLY = ("depth_uk_arcmin", "pol_depth_uk_arcmin", "ell_knee", "knee_slope", "nside")
 
 
 def channels_in(recipe: Recipe) -> dict[str, Channel]:
@@ -41,11 +42,11 @@ def _channel(name: str, recipe: Recipe, published: Channel | None) -> Channel:
     changes |= settings.model_dump(
         include={*_FOR_ALL_CHANNELS, "freq_ghz", "fwhm_arcmin", "polarized"}, exclude_none=True
     )
-    if "depth_uk_arcmin" in changes:
-        changes.setdefault("pol_depth_uk_arcmin", None)
-    elif settings.fwhm_arcmin is not None and (recipe.maps.full or settings.maps.full):
-        changes["depth_uk_arcmin"] = None  # maps smoothed after observation do not have the preset's white noise
+    # Real maps speak for their own noise, which smoothing or a shorter mission makes unlike the preset's.
+    if "depth_uk_arcmin" in changes or recipe.maps.full or settings.maps.full:
+        changes = {"depth_uk_arcmin": None, "pol_depth_uk_arcmin": None, **changes}
     if settings.beam:
+        changes["fwhm_arcmin"] = None
         changes["beam"] = read_beam(settings.beam.at(settings.beam.url.replace("{channel}", name)), name)
     if settings.bandpass:
         band = changes["bandpass"] = read_bandpass(
@@ -59,7 +60,9 @@ def _channel(name: str, recipe: Recipe, published: Channel | None) -> Channel:
                 f"channels.{name}.bandpass is centred on {band.centre_ghz:.4g} GHz, far from the channel's {freq:g}: "
                 "give a table in GHz, for this channel"
             )
-    if published and (settings.bandpass or changes.get("freq_ghz", published.freq_ghz) != published.freq_ghz):
+    elif bandwidth := settings.bandwidth or recipe.bandwidth:
+        changes["bandpass"] = Bandpass.top_hat(changes.get("freq_ghz") or getattr(published, "freq_ghz", 0), bandwidth)
+    if published and ("bandpass" in changes or changes.get("freq_ghz", published.freq_ghz) != published.freq_ghz):
         changes["mjysr_per_kcmb"] = None
     return published.changed(**changes) if published else Channel(name, **changes)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from unittest import mock
@@ -46,7 +47,13 @@ def cluster_for(hungriest: Product | None, scheduler: str | None, workers: int |
         yield _checked(client, hungriest)
     else:
         with _local_cluster(hungriest, workers) as cluster, Client(cluster, set_as_default=False) as client:
+            client.run(_ignore_interrupts)
             yield client
+
+
+def _ignore_interrupts() -> None:
+    """Ctrl-C is for the command's own process, which then ends its workers."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 def _open_client() -> Client | None:

@@ -57,7 +57,7 @@ def _jobs(plan: Plan, product: Product) -> Iterator[_Job]:
         tokens = {number: product.tokens[number] for number in numbers} if numbers and product.tokens else None
         name = f"{numbers[0]}-{numbers[-1]}-{digest(tokens)[:12]}" if numbers else "whole"
         path = f"products/{product.kind}-{product.key}/{uuid.uuid4().hex[:12] if product.is_fit else name}.zarr"
-        dataset = product.make(numbers, *(plan.store.open(plan.entry(one, numbers)) for one in product.inputs))
+        dataset = plan.make(product, numbers)
         yield _Job(product, f"{product.key}/{name}", tokens, Writer(plan.store.objects, path, dataset))
 
 

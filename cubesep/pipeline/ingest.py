@@ -10,7 +10,7 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 
-from cubesep.cube.lazy import batches, from_blocks
+from cubesep.cube.lazy import batches, from_blocks, task
 from cubesep.cube.schema import channel_cube, labels, mask_fields, on_healpix, with_observed
 from cubesep.formats.maps import STOKES_PAIRS, Reading
 from cubesep.instrument.channel import Channel
@@ -28,7 +28,7 @@ def sky_cube(channel: Channel, sources: Mapping[str, Source], frame: str) -> xr.
     }
 
     def part(split: str, index: int, rows: int, dtype: type) -> da.Array:
-        return da.from_delayed(dask.delayed(operator.getitem, pure=True)(read[split], index), (rows, npix), dtype)
+        return da.from_delayed(task(operator.getitem, read[split], index), (rows, npix), dtype)
 
     maps = da.stack([part(split, 0, stokes, np.float32) for split in sources])
     observed = da.stack([part(split, 1, len(mask_fields(stokes)), bool) for split in sources])
@@ -80,3 +80,12 @@ def mask_dataset(source: Source, frame: str) -> xr.Dataset:
     return on_healpix(
         xr.Dataset({"mask": ("cell", da.from_delayed(mask, (npix_of(source.reading.nside),), np.float32))}), frame
     )
+
+
+def variance_dataset(source: Source, frame: str) -> xr.Dataset:
+    reading = source.reading
+    pairs = {1: ("II",), 3: ("II", "QQ", "UU"), 6: STOKES_PAIRS}[len(reading.variance_columns)]
+    values = dask.delayed(reading.read_variance)(dask_key_name=f"read-variance-{source.token}")
+    variance = da.from_delayed(values, (len(pairs), npix_of(reading.nside)), np.float32)
+    variables = {"variance": (("stokes_pair", "cell"), variance, {"units": "uK_CMB^2"})}
+    return on_healpix(xr.Dataset(variables, {"stokes_pair": labels(pairs)}), frame)

@@ -31,6 +31,10 @@ class Product:
     reading_bytes: int = 0
     # Two fits can differ by rounding. Each gets its own path, and the first record wins.
     is_fit: bool = False
+    # A simulated ensemble is quicker to draw again than to read, and need not be stored at all.
+    is_regenerated: bool = False
+    is_stored: bool = True
+    summary: Callable[[xr.Dataset], str] | None = None
 
     @cached_property
     def key(self) -> str:
@@ -56,7 +60,10 @@ class Product:
     def memory_bytes(self) -> int:
         """What one task may need: a block of every input, and working copies of the largest block."""
         blocks = [_block_bytes(one.preview) for one in self.inputs]
-        return _PROCESS_BYTES + self.reading_bytes + sum(blocks) + 3 * max([*blocks, _block_bytes(self.preview)])
+        drawing = max((one.reading_bytes for one in self.inputs if one.is_regenerated), default=0)
+        return (
+            _PROCESS_BYTES + self.reading_bytes + drawing + sum(blocks) + 3 * max([*blocks, _block_bytes(self.preview)])
+        )
 
     def _holders(self, parts: Sequence[Part]) -> dict[int, Part]:
         """The stored part that holds each up-to-date realization; large parts first, so that few are needed."""
@@ -81,11 +88,16 @@ class Product:
         if self.tokens is None:
             return Entry(parts=[parts[0].id], metadata=metadata)
         holders, numbers = self._holders(parts), numbers or list(self.tokens)
-        used = {holders[number].id: holders[number] for number in numbers}
-        stored = [(part.id, number) for part in used.values() for number in part.tokens or ()]
-        row_of = {place: row for row, place in enumerate(stored)}
-        rows = [row_of[holders[number].id, number] for number in numbers]
-        return Entry(parts=list(used), rows=None if rows == list(range(len(stored))) else rows, metadata=metadata)
+        return ensemble_entry({number: holders[number] for number in numbers}, metadata)
+
+
+def ensemble_entry(holders: Mapping[int, Part], metadata: dict[str, Any]) -> Entry:
+    """The entry for some realizations, given the part that holds each."""
+    used = {part.id: part for part in holders.values()}
+    stored = [(part.id, number) for part in used.values() for number in part.tokens or ()]
+    row_of = {place: row for row, place in enumerate(stored)}
+    rows = [row_of[part.id, number] for number, part in holders.items()]
+    return Entry(parts=list(used), rows=None if rows == list(range(len(stored))) else rows, metadata=metadata)
 
 
 def _block_bytes(dataset: xr.Dataset) -> int:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from pathlib import PurePosixPath
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from cubesep.cube.schema import PAIRS, SPLITS
 from cubesep.errors import InputError, unknown_name
-from cubesep.formats.maps import MapFile, UnitName
+from cubesep.formats.maps import MapFile, TemplateFile, UnitName
 from cubesep.formats.tables import BandpassFile, TableFile
 from cubesep.location import Location, as_location
 from cubesep.options import Listed, Nside, Options, as_list
@@ -22,8 +22,16 @@ from cubesep.separators.registry import SEPARATORS
 from cubesep.sky.simulation import Simulation
 from cubesep.stats.base import Analysis
 from cubesep.stats.registry import ANALYSES
+from cubesep.theory.spectra import Cosmology
 
-_LABEL = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
+
+def _label(label: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]*", label):
+        raise ValueError(f"the label '{label}' names products: use letters, digits, '_', '-' and '.'")
+    return label
+
+
+_Label = Annotated[str, AfterValidator(_label)]
 
 
 def _is_file(value: Any) -> bool:
@@ -77,16 +85,22 @@ class Inputs(Options):
 
     maps: SplitFiles = SplitFiles()
     monte_carlo: MonteCarloFiles = MonteCarloFiles()
+    fiducial: SplitFiles = SplitFiles()
+    components: dict[_Label, SplitFiles] = Field(default_factory=dict)
+    variance: MapFile | None = None
     unit: UnitName | None = None
     pixel_window: bool | None = None
+    bandwidth: float | None = Field(None, gt=0, lt=1)
     depth_uk_arcmin: float | None = Field(None, ge=0)
-    pol_depth_uk_arcmin: float | None = Field(None, gt=0)
+    pol_depth_uk_arcmin: float | None = Field(None, ge=0)
+    ell_knee: float | None = Field(None, ge=0)
+    knee_slope: float | None = Field(None, lt=0, ge=-6)
 
     def files(self, kind: str) -> SplitFiles:
-        """The files of the "sky", or of the "cmb" or "noise" ensemble."""
-        if kind == "cmb":
-            return SplitFiles.model_construct(full=self.monte_carlo.cmb)
-        return self.maps if kind == "sky" else self.monte_carlo.noise
+        """The files of the "sky", the "fiducial" one, "components.NAME", or the "cmb" or "noise" ensemble."""
+        cmb = SplitFiles.model_construct(full=self.monte_carlo.cmb)
+        known = {"sky": self.maps, "fiducial": self.fiducial, "cmb": cmb, "noise": self.monte_carlo.noise}
+        return known.get(kind) or self.components.get(kind.removeprefix("components."), SplitFiles())
 
 
 class ChannelSettings(Inputs):
@@ -102,12 +116,36 @@ class Output(Options):
     fwhm_arcmin: float | None = Field(None, ge=0)
 
 
+class SimulateSettings(Simulation):
+    """A simulation, and what of it the run makes and keeps."""
+
+    templates: dict[str, TemplateFile] = Field(default_factory=dict)
+    components: Annotated[tuple[str, ...], Listed] = ()
+    fiducial: bool = False
+    store_ensembles: bool | None = None
+
+
+def _factor(value: Any) -> Any:
+    if value != "measured" and not (re.fullmatch(r"[0-9]*\.?[0-9]+", str(value)) and float(value) > 0):
+        raise ValueError(f"must be a positive number or `measured`, not {value!r}")
+    return value
+
+
+class Rescale(Options):
+    """Factors on the amplitudes of the cleaned ensembles."""
+
+    cmb: Annotated[Literal["measured"] | float, BeforeValidator(_factor)] | None = None
+    noise: Annotated[Literal["measured"] | float, BeforeValidator(_factor)] | None = None
+
+
 def _as_named_options(value: Any) -> Any:
     """Names alone, or names with options, in a list or a mapping."""
     value = as_list(value)
     if isinstance(value, list):
         items = [item if isinstance(item, dict) else {str(item): None} for item in value]
         value = {name: options for item in items for name, options in item.items()}
+        if len(value) < sum(map(len, items)):
+            raise ValueError("a name appears twice: keep one, or give the second a label of its own")
     return {name: options or {} for name, options in value.items()} if isinstance(value, dict) else value
 
 
@@ -120,11 +158,13 @@ class Recipe(Inputs):
     instrument: str | None = None
     channels: Annotated[dict[str, ChannelSettings], _Named] = Field(default_factory=dict)
     use: Annotated[list[str], Listed] | None = None
-    simulate: Simulation | None = None
+    simulate: SimulateSettings | None = None
+    cosmology: Cosmology = Cosmology()
+    rescale: Rescale = Rescale()
     mask: MaskFiles = MaskFiles()
     lmax: int | None = Field(None, ge=2)
     output: Output = Output()
-    methods: Annotated[dict[str, dict[str, Any]], _Named] = Field(default_factory=dict)
+    methods: Annotated[dict[_Label, dict[str, Any]], _Named] = Field(default_factory=dict)
     analyses: Annotated[dict[str, dict[str, Any]], _Named] = Field(default_factory=dict)
 
     @field_validator("name")
@@ -138,12 +178,14 @@ class Recipe(Inputs):
     @classmethod
     def _with_fit_masks(cls, methods: dict[str, dict[str, Any]], info: ValidationInfo) -> dict[str, dict[str, Any]]:
         for label, options in methods.items():
-            if not _LABEL.fullmatch(label):
-                raise ValueError(f"the label '{label}' names products: use letters, digits, '_', '-' and '.'")
             if options.get("fit_mask") is not None:
                 mask = MapFile.parse(options["fit_mask"], "", f"{label}.fit_mask", **(info.context or {}))
                 methods[label] = {**options, "fit_mask": mask.model_dump(mode="json", exclude_defaults=True)}
         return methods
+
+    @property
+    def component_files(self) -> list[str]:
+        return list(dict.fromkeys(name for inputs in (self, *self.channels.values()) for name in inputs.components))
 
     def separator(self, label: str) -> tuple[Separator, MapFile | None]:
         """A method with its options, which start from the recipe's `output` and `lmax`; and its fit mask."""

@@ -2,21 +2,39 @@
 
 from __future__ import annotations
 
+import re
+import sys
 from typing import Any
 
 from dask.utils import format_bytes
 
+from cubesep.errors import InputError
 from cubesep.location import as_location
 from cubesep.pipeline.cluster import cluster_for
 from cubesep.pipeline.execute import execute
 from cubesep.pipeline.plan import Plan
 from cubesep.pipeline.progress import Reporter
 from cubesep.pipeline.recipe import load_recipe
+from cubesep.pipeline.record import record
 
 
-def make_plan(recipe: Any, *, store: Any = None, realizations: range | None = None) -> Plan:
+def _span(realizations: range | str | None) -> range | None:
+    if realizations is None or (isinstance(realizations, range) and realizations and realizations.step == 1):
+        return realizations
+    match = re.fullmatch(r"\s*([0-9]*)\s*:\s*([0-9]*)\s*", str(realizations))
+    span = match and range(int(match[1] or 0), int(match[2] or sys.maxsize))
+    if not span:
+        raise InputError(
+            f"--realizations {realizations}: give A:B with A below B, as in 0:100 for realizations 0 to 99"
+        )
+    return span
+
+
+def make_plan(recipe: Any, *, store: Any = None, realizations: range | str | None = None) -> Plan:
     loaded = load_recipe(recipe)
-    return Plan(loaded if store is None else loaded.model_copy(update={"store": as_location(store)}), realizations)
+    return Plan(
+        loaded if store is None else loaded.model_copy(update={"store": as_location(store)}), _span(realizations)
+    )
 
 
 def run(
@@ -25,7 +43,7 @@ def run(
     store: Any = None,
     scheduler: str | None = None,
     workers: int | None = None,
-    realizations: range | None = None,
+    realizations: range | str | None = None,
     quiet: bool = False,
 ) -> dict[str, bool]:
     """Compute what the store lacks of a recipe, given as a file or a mapping. Say which products were computed.
@@ -41,8 +59,10 @@ def run(
             count = len(client.nthreads())
             reporter.say(f"Dashboard: {client.dashboard_link} ({count or 'waiting for'} worker{'s' * (count != 1)})")
             execute(plan, client, reporter)
-    entries = {product.name: plan.entry(product) for product in plan.products}
-    plan.store.record_run(plan.recipe.name, plan.recipe.as_yaml(), entries)
+    record(plan)
+    for product in plan.products:
+        if product.summary and (text := product.summary(plan.open(product).compute(scheduler="synchronous"))):
+            reporter.say(f"{product.name}: {text}")
     made = sum(computed.values())
     reporter.say(
         f"Run '{plan.recipe.name}' is in {plan.store.url}: {made} products computed, {len(computed) - made} reused."

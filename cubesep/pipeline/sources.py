@@ -1,8 +1,8 @@
-"""The products that start a plan: input cubes and masks, read from files or simulated."""
+"""The products that start a plan: cubes and masks that are read from files, and those that are simulated."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -18,7 +18,8 @@ from cubesep.pipeline.files import Headers
 from cubesep.pipeline.inputs import SKY, InputFiles, Source
 from cubesep.pipeline.product import Product
 from cubesep.pipeline.recipe import Recipe
-from cubesep.sky.simulation import ENSEMBLES, Simulation
+from cubesep.pipeline.simulated import Simulator
+from cubesep.sky.simulation import ENSEMBLES
 from cubesep.sphere.healpix import npix_of
 from cubesep.stats.base import check_paired
 from cubesep.store.records import digest
@@ -27,104 +28,111 @@ _INGEST_VERSION = 1
 
 
 class Sources:
-    """`sky` and `ensembles` hold a product per channel; `masks` and `fit_masks` one per mask field and method."""
+    """`sky`, `fiducial`, and each of `ensembles` and `components`, hold a product per channel."""
 
     def __init__(self, recipe: Recipe, headers: Headers, wanted: range | None) -> None:
-        self._channels, self._simulation, self._wanted = channels_in(recipe), recipe.simulate, wanted
+        self._channels = channels_in(recipe)
         files = InputFiles(recipe, self._channels, headers, wanted)
-        self._files = {kind: files.maps(kind) for kind in ("sky", *ENSEMBLES)}
+        components = {name: f"components.{name}" for name in recipe.component_files}
+        self._files = {kind: files.maps(kind) for kind in ("sky", "fiducial", *ENSEMBLES, *components.values())}
         masks = {name: files.mask(file) for name, file in recipe.mask if file}
         fit_masks = {label: files.mask(file) for label in recipe.methods if (file := recipe.separator(label)[1])}
+        templates = recipe.simulate.templates if recipe.simulate else {}
+        template_sources = {name: files.template(name, file) for name, file in templates.items()}
+        variances = files.variances()
+        files.check_together()
         simulated_sky = {"the simulated sky": "galactic"} if recipe.simulate and not self._files["sky"] else {}
         self._frame = common_frame({**simulated_sky, **files.frames})
 
-        numbers = self._numbers()
-        self.sky = self._sky()
-        self.ensembles = {kind: products for kind in ENSEMBLES if (products := self._ensemble(kind, numbers))}
-        self.masks = {name: self._mask(f"mask_{name}", source) for name, source in masks.items()}
-        self.fit_masks = {label: self._mask(f"fit_mask_{label}", source) for label, source in fit_masks.items()}
+        self.sky, self.fiducial = self._skies("sky", "sky", "sky"), self._skies("fiducial", "fiducial", "fiducial")
+        self.components = {
+            name: self._skies(kind, f"sky_{name}", "sky_component", component=name) for name, kind in components.items()
+        }
+        self.ensembles = {kind: self._ensemble(kind) for kind in ENSEMBLES if self._files[kind]}
+        self.masks = {name: self._map(f"mask_{name}", "mask", ingest.mask_dataset, one) for name, one in masks.items()}
+        self.fit_masks = {
+            label: self._map(f"fit_mask_{label}", "mask", ingest.mask_dataset, one) for label, one in fit_masks.items()
+        }
+        template_products = [
+            self._sky(f"template_{channel.name}", "template", channel, {"full": source})
+            for channel, source in template_sources.values()
+        ]
+        variance_products = {
+            name: self._map(f"variance_{name}", "variance", ingest.variance_dataset, one, channel=name)
+            for name, one in variances.items()
+        }
+        self.others = [*template_products, *variance_products.values()]
+        self.regeneration: dict[str, Any] = {}
+        numbers = self._numbers(recipe.simulate.realizations if recipe.simulate else 0, wanted)
+        if recipe.simulate:
+            simulator = Simulator(recipe, self._channels, self.sky, template_products, variance_products)
+            self._fill_in(simulator, numbers)
         if not self.sky and (recipe.methods or not self.ensembles):
             raise InputError("the recipe has no sky: give `maps`, or `simulate: {nside: 64}`")
 
-    def _numbers(self) -> list[int]:
+    @property
+    def products(self) -> list[Product]:
+        groups = [self.sky, self.fiducial, *self.components.values(), *self.ensembles.values(), self.others]
+        return [product for group in (*groups, self.masks.values(), self.fit_masks.values()) for product in group]
+
+    def _fill_in(self, simulator: Simulator, numbers: list[int]) -> None:
+        """Simulate whatever the files do not give."""
+        settings, has_real_sky = simulator.settings, bool(self.sky)
+        if settings.fiducial and (self.fiducial or not has_real_sky):
+            raise InputError(
+                "simulate.fiducial adds a simulated sky beside real `maps`, in place of `fiducial`: remove it"
+            )
+        if has_real_sky and not settings.fiducial:
+            if settings.components or settings.templates:
+                raise InputError(
+                    "simulate: components and templates belong to a simulated sky, so add `fiducial: true`"
+                )
+        else:
+            if has_real_sky:
+                self.fiducial = simulator.sky("fiducial")
+            else:
+                self.sky = simulator.sky("sky")
+            self.components = {**simulator.components(), **self.components}
+            self.others += simulator.unlensed()
+        for kind in ENSEMBLES if numbers else ():
+            if kind not in self.ensembles:
+                self.ensembles[kind] = simulator.ensemble(kind, numbers)
+                self.regeneration[kind] = simulator.regeneration(numbers)
+
+    def _numbers(self, simulated: int, wanted: range | None) -> list[int]:
         """The realizations: those of the files, or else as many as are to be simulated."""
         in_files = [list(next(iter(self._files[kind].values()))) for kind in ENSEMBLES if self._files[kind]]
         if len(in_files) == 2:
             check_paired(*in_files)
-        count = self._simulation.realizations if self._simulation else 0
-        numbers = in_files[0] if in_files else [n for n in range(count) if self._wanted is None or n in self._wanted]
-        if self._wanted is not None and not numbers:
-            raise InputError(f"--realizations selects none of the recipe's {count} realizations, which count from 0")
+        numbers = in_files[0] if in_files else [n for n in range(simulated) if wanted is None or n in wanted]
+        if wanted is not None and not numbers:
+            raise InputError(
+                f"--realizations selects none of the recipe's {simulated} realizations, which count from 0"
+            )
         return numbers
 
-    def _simulated_channels(self, simulation: Simulation) -> list[Channel]:
-        """Beside real maps, each channel is simulated on the pixels and Stokes parameters of its own."""
-        if not self._files["sky"]:
-            return simulation.observing(self._channels)
-        channels = []
-        for name, sources in self._files["sky"].items():
-            reading = sources[SKY]["full"].reading
-            if simulation.beam_scale != 1 or simulation.nside not in (None, reading.nside):
-                raise InputError("simulate: an ensemble must match the real maps, so remove its nside and beam_scale")
-            channels.append(self._channels[name].changed(nside=reading.nside, polarized=len(reading.columns) > 1))
-        return simulation.observing(channels)
-
-    def _sky(self) -> list[Product]:
-        if self._files["sky"] or not self._simulation:
-            return [self._read_sky(self._channels[name], sources[SKY]) for name, sources in self._files["sky"].items()]
-        simulation, channels = self._simulation, self._simulated_channels(self._simulation)
-        nside = max(channel.nside or 0 for channel in channels)
-        drawn = [simulation.version, simulation.seed, simulation.split_names, simulation.index_scatter, nside]
+    def _skies(self, files: str, prefix: str, kind: str, **described: str) -> list[Product]:
         return [
-            Product(
-                f"sky_{channel.name}",
-                "sky",
-                "sky",
-                partial(_whole, simulation.sky_cube, channel, nside),
-                {"simulation": drawn, "channel": fingerprint(channel, simulated=True)},
-                reading_bytes=25 * 4 * npix_of(nside),  # the foregrounds' templates and their drawing
-            )
-            for channel in channels
+            self._sky(f"{prefix}_{name}", kind, self._channels[name], sources[SKY], **described)
+            for name, sources in self._files[files].items()
         ]
 
-    def _read_sky(self, channel: Channel, sources: Mapping[str, Source]) -> Product:
-        tokens = {split: source.token for split, source in sources.items()}
+    def _sky(self, name: str, kind: str, channel: Channel, sources: Mapping[str, Source], **described: str) -> Product:
         return Product(
-            f"sky_{channel.name}",
+            name,
+            kind,
             "sky",
-            "sky",
-            partial(_whole, ingest.sky_cube, channel, sources, self._frame),
-            {**self._ingest_settings(channel), "files": tokens},
+            lambda _: ingest.sky_cube(channel, sources, self._frame),
+            {**self._settings(channel), "files": {split: source.token for split, source in sources.items()}},
             files={SKY: _urls(sources)},
+            described=described,
             reading_bytes=max(source.reading.memory_bytes for source in sources.values()),
         )
 
-    def _ingest_settings(self, channel: Channel) -> dict[str, Any]:
+    def _settings(self, channel: Channel) -> dict[str, Any]:
         return {"ingest": _INGEST_VERSION, "channel": fingerprint(channel, simulated=False), "frame": self._frame}
 
-    def _ensemble(self, kind: str, numbers: Sequence[int]) -> list[Product]:
-        if self._files[kind]:
-            return self._read_ensemble(kind)
-        if not (self._simulation and numbers):
-            return []
-        simulation, channels = self._simulation, self._simulated_channels(self._simulation)
-        batch = batch_size((1 + 2 * channel.polarized) * npix_of(channel.nside or 0) for channel in channels)
-        real = self._files["sky"]
-        splits = list(next(iter(real.values()))[SKY]) if real else simulation.split_names
-        drawn = [simulation.version, simulation.seed, splits if kind == "noise" else None]
-        return [
-            Product(
-                f"sky_mc_{kind}_{channel.name}",
-                f"sky_mc_{kind}",
-                "ensembles",
-                partial(simulation.ensemble_cube, kind, channel, splits=splits, batch=batch, frame=self._frame),
-                {"simulation": drawn, "channel": fingerprint(channel, simulated=True), "frame": self._frame},
-                tokens=dict.fromkeys(numbers, "simulated"),
-            )
-            for channel in channels
-        ]
-
-    def _read_ensemble(self, kind: str) -> list[Product]:
+    def _ensemble(self, kind: str) -> list[Product]:
         firsts = {name: next(iter(sources.values())) for name, sources in self._files[kind].items()}
         readings = {name: next(iter(splits.values())).reading for name, splits in firsts.items()}
         batch = batch_size(len(reading.columns) * npix_of(reading.nside) for reading in readings.values())
@@ -136,7 +144,7 @@ class Sources:
                 f"sky_mc_{kind}",
                 "ensembles",
                 partial(ingest.ensemble_cube, kind, self._channels[name], sources, batch=batch, frame=self._frame),
-                {**self._ingest_settings(self._channels[name]), **form},
+                {**self._settings(self._channels[name]), **form},
                 tokens={number: digest([one.token for one in splits.values()]) for number, splits in sources.items()},
                 files={number: _urls(splits) for number, splits in sources.items()},
                 reading_bytes=readings[name].memory_bytes,
@@ -144,21 +152,19 @@ class Sources:
             products.append(product)
         return products
 
-    def _mask(self, name: str, source: Source) -> Product:
+    def _map(
+        self, name: str, kind: str, read: Callable[[Source, str], xr.Dataset], source: Source, **described: str
+    ) -> Product:
         return Product(
             name,
-            "mask",
+            kind,
             "sky",
-            partial(_whole, ingest.mask_dataset, source, self._frame),
+            lambda _: read(source, self._frame),
             {"ingest": _INGEST_VERSION, "file": source.token, "frame": self._frame},
             files={SKY: source.reading.file.url},
+            described=described,
             reading_bytes=source.reading.memory_bytes,
         )
-
-
-def _whole(make: Any, *arguments: Any) -> xr.Dataset:
-    """For a product that has no realizations to choose from: the last argument is that choice."""
-    return make(*arguments[:-1])
 
 
 def _urls(sources: Mapping[str, Source]) -> dict[str, str]:

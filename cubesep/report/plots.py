@@ -36,7 +36,7 @@ def plot_maps(cube: xr.Dataset, *, split: str = "full") -> Figure:
     """Mollweide views of one sky's Stokes maps, grey where the cube's mask leaves them out."""
     maps = split_maps(cube, split).values
     masks = cube["mask"].values if "mask" in cube else np.ones((2, maps.shape[-1]), bool)
-    pixels, inside = _mollweide(cube.attrs["nside"])
+    pixels, inside = mollweide(cube.attrs["nside"])
     figure = Figure(figsize=(4.5 * len(maps), 3.1), layout="constrained")
     panels = figure.subplots(1, len(maps), squeeze=False)[0]
     for panel, name, values, mask in zip(panels, "IQU", maps, [masks[0], masks[-1], masks[-1]], strict=False):
@@ -50,7 +50,7 @@ def plot_maps(cube: xr.Dataset, *, split: str = "full") -> Figure:
     return figure
 
 
-def _mollweide(nside: int) -> tuple[np.ndarray, np.ndarray]:
+def mollweide(nside: int) -> tuple[np.ndarray, np.ndarray]:
     """The pixel under each point of the image, and whether that point is on the sky. Longitude rises to the left."""
     y, x = (np.mgrid[:_IMAGE_ROWS, : 2 * _IMAGE_ROWS] + 0.5) / _IMAGE_ROWS
     auxiliary = np.arcsin(1 - 2 * y)

@@ -142,14 +142,13 @@ class Separator(Options, ABC):
                 f"too few channels: {self.method} needs two or more frequencies, but has {', '.join(cubes)}"
             )
         polarized = [name for name, cube in cubes.items() if cube.sizes["stokes"] > 1 and self.polarization]
-        if len(polarized) == 1:
+        if len({cubes[name].attrs["freq_ghz"] for name in polarized}) == 1:
             raise InputError(
-                f"too few channels: only {polarized[0]} has Q and U; "
-                f"add another, or set {self.method}'s polarization: false"
+                f"too few channels: only {', '.join(polarized)} has Q and U; "
+                f"add another frequency, or set {self.method}'s polarization: false"
             )
-        solution = self.build(
-            cubes, choose_resolution(cubes, self.nside, self.fwhm_arcmin, self.lmax), 3 if polarized else 1
-        )
+        fields = 3 if polarized else 1
+        solution = self.build(cubes, choose_resolution(cubes, fields, self.nside, self.fwhm_arcmin, self.lmax), fields)
         return solution.persist() if compute else solution
 
     def described(self, dataset: xr.Dataset, cubes: Mapping[str, xr.Dataset], resolution: Resolution) -> xr.Dataset:

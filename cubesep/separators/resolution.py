@@ -1,7 +1,8 @@
-"""The resolution of a separator's output, where the user has not chosen it."""
+"""How far in ℓ each channel can be used, and the resolution of a separator's output."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -10,13 +11,16 @@ import xarray as xr
 
 from cubesep.errors import InputError
 from cubesep.sphere.healpix import pixel_arcmin
-from cubesep.sphere.windows import gaussian_transfer
+from cubesep.sphere.windows import cut_or_padded, gaussian_transfer, last_above
 from cubesep.theory.spectra import fiducial_spectra
 
 FAINTEST_BEAM = 1e-4  # below this, a channel holds more rounding error than sky
+_FAINTEST_RELATIVE_BEAM = 1e-3
 _FAINTEST_OUTPUT = 1e-3
+_LARGEST_SHARPENING = 30
+_LARGEST_CUT_BEAM = 0.1
 _NEGLIGIBLE_VARIANCE = 1e-4
-_HIGHEST_CMB_GHZ = 300
+_CMB_GHZ = (50, 260)
 
 
 class Resolution(NamedTuple):
@@ -30,27 +34,69 @@ class Resolution(NamedTuple):
         return gaussian_transfer(self.fwhm_arcmin, self.nside, self.lmax) * (np.arange(self.lmax + 1) >= 2)
 
 
-def last_above(window: np.ndarray, floor: np.ndarray | float) -> int:
-    """The multipole before the first at which any row of a window falls below `floor`."""
-    below = np.flatnonzero(np.atleast_2d(window - floor).min(axis=0)[2:] < 0)
-    return int(below[0]) + 1 if below.size else window.shape[-1] - 1
+def _cmb_channels(cubes: Mapping[str, xr.Dataset], field: int) -> dict[str, xr.Dataset]:
+    """Those near the foreground minimum, or else the nearest. The others only help to clean them."""
+    held = {name: cube for name, cube in cubes.items() if field < cube.sizes["field"]}
+    nearest = min(held, key=lambda name: abs(math.log(held[name].attrs["freq_ghz"] / 100)))
+    return {
+        name: cube
+        for name, cube in held.items()
+        if _CMB_GHZ[0] <= cube.attrs["freq_ghz"] <= _CMB_GHZ[1] or name == nearest
+    }
+
+
+def _usable_transfers(cubes: Mapping[str, xr.Dataset], field: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each channel's transfer function as far as it is well sampled, and the best of the CMB channels'."""
+    cmb = _cmb_channels(cubes, field)
+    finest = max(cube.attrs["nside"] for cube in cmb.values())
+    transfers = np.zeros((len(cubes), 3 * finest))
+    for row, cube in zip(transfers, cubes.values(), strict=True):
+        if field < cube.sizes["field"]:
+            # Beyond 2 Nside a coarse channel is aliased, and finer ones can take its place.
+            sampled = None if cube.attrs["nside"] >= finest else 2 * cube.attrs["nside"] + 1
+            row[:] = cut_or_padded(cube["transfer"].values[field, :sampled], row.size - 1)
+    return transfers, transfers[[name in cmb for name in cubes]].max(axis=0)
+
+
+def channel_reach(cubes: Mapping[str, xr.Dataset], field: int) -> np.ndarray:
+    """The last multipole at which each channel's beam can safely be undone, or −1 if it lacks the field."""
+    transfers, best = _usable_transfers(cubes, field)
+    floor = np.maximum(FAINTEST_BEAM, _FAINTEST_RELATIVE_BEAM * best)
+    return np.array([last_above(row, floor) if row.any() else -1 for row in transfers])
 
 
 def choose_resolution(
-    cubes: Mapping[str, xr.Dataset], nside: int | None, fwhm_arcmin: float | None, lmax: int | None
+    cubes: Mapping[str, xr.Dataset], fields: int, nside: int | None, fwhm_arcmin: float | None, lmax: int | None
 ) -> Resolution:
-    native = max(cube.attrs["nside"] for cube in cubes.values())
+    """What the user has not chosen follows from the CMB channels, however sharp the others are."""
+    cmb = _cmb_channels(cubes, 0).values()
+    native = max(cube.attrs["nside"] for cube in cmb)
     nside = nside or native
     sampled = min(nside, native)
     if fwhm_arcmin is None:
-        widths = [cube.attrs["fwhm_arcmin"] for cube in cubes.values() if cube.attrs["freq_ghz"] < _HIGHEST_CMB_GHZ]
-        fwhm_arcmin = round(max(min(widths, default=0), 2 * pixel_arcmin(sampled)), 2)
-    if lmax is None:
-        lmax = _default_lmax(sampled, fwhm_arcmin)
-    elif lmax >= 3 * native:
+        fwhm_arcmin = round(max(min(cube.attrs["fwhm_arcmin"] for cube in cmb), 2 * pixel_arcmin(sampled)), 2)
+    if lmax is not None and lmax >= 3 * native:
         raise InputError(f"lmax {lmax} is more than maps of Nside {native} hold: use {3 * native - 1} or less")
-    reach = max(last_above(cube["transfer"].values, FAINTEST_BEAM) for cube in cubes.values())
-    return Resolution(nside, fwhm_arcmin, max(2, min(lmax, reach, 3 * nside - 1)))
+    wanted = min(lmax or _default_lmax(sampled, fwhm_arcmin), 3 * nside - 1)
+    output = gaussian_transfer(fwhm_arcmin, nside, 3 * native - 1)[0]
+    reach = min(_separable_lmax(cubes, field, output) for field in range(fields))
+    if reach < min(wanted, 2 * sampled) and output[reach] > _LARGEST_CUT_BEAM:
+        raise InputError(
+            f"a {fwhm_arcmin:g}′ map needs multipoles beyond ℓ = {reach}, "
+            "where the beams or pixels leave too few channels "
+            f"to separate the CMB{' in every field' * (fields > 1)}: widen fwhm_arcmin, or set lmax to {reach} or less"
+        )
+    return Resolution(nside, fwhm_arcmin, max(2, min(wanted, reach)))
+
+
+def _separable_lmax(cubes: Mapping[str, xr.Dataset], field: int, output: np.ndarray) -> int:
+    """As far as a CMB channel resolves the output, and a channel at another frequency is there to clean it."""
+    best = _usable_transfers(cubes, field)[1]
+    by_freq: dict[float, int] = {}
+    for cube, reach in zip(cubes.values(), channel_reach(cubes, field).tolist(), strict=True):
+        by_freq[cube.attrs["freq_ghz"]] = max(reach, by_freq.get(cube.attrs["freq_ghz"], -1))
+    resolved = last_above(best, np.maximum(FAINTEST_BEAM, cut_or_padded(output, best.size - 1) / _LARGEST_SHARPENING))
+    return min(resolved, sorted(by_freq.values())[-2])
 
 
 def _default_lmax(nside: int, fwhm_arcmin: float) -> int:

@@ -1,36 +1,51 @@
-"""Lazy cubes of a simulated sky and of its CMB and noise ensembles."""
+"""Lazy cubes of a simulated sky, of each of its components, and of CMB and noise ensembles."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import dask.array as da
 import numpy as np
 import xarray as xr
 from dask.base import tokenize
-from pydantic import Field
+from pydantic import AfterValidator, Field, model_validator
 
-from cubesep.cube.lazy import batch_size, batches, from_blocks, task
-from cubesep.cube.schema import FRAMES, SPLITS, as_tree, channel_cube, map_cube, with_observed
+from cubesep.cube.lazy import as_lazy, batch_size, batches, from_blocks, observed_maps, task, whole_block
+from cubesep.cube.schema import FIELDS, SPLITS, as_tree, channels_of, labels, map_cube, split_maps, with_observed
 from cubesep.errors import InputError, unknown_name
-from cubesep.instrument.channel import Channel
+from cubesep.instrument.channel import Channel, Noise
 from cubesep.instrument.presets import as_channels
 from cubesep.options import Listed, Nside, Options
-from cubesep.sky.cmb import draw_cmb
-from cubesep.sky.foregrounds import Foregrounds, draw_foregrounds
-from cubesep.sky.noise import draw_noise, stokes_depths
-from cubesep.sphere.alm import filtered
-from cubesep.sphere.healpix import analyse, npix_of, nside_of, synthesize
+from cubesep.sky import observer as observers
+from cubesep.sky.cmb import draw_gaussian, draw_lensed, draw_unlensed
+from cubesep.sky.emitters import SkyModel, observe
+from cubesep.sky.foregrounds import EXTRAGALACTIC, FOREGROUNDS, draw_galactic
+from cubesep.sky.galactic import CONTINUA, Galaxy
+from cubesep.sky.noise import NoiseModel
+from cubesep.sky.observer import Observer
+from cubesep.sky.pysm import check_model, pysm_model
+from cubesep.sky.random import stream
+from cubesep.sphere.alm import alm_size, filtered
+from cubesep.sphere.healpix import npix_of, synthesize
+from cubesep.theory.spectra import LMAX, Cosmology
 
-Channels = str | Iterable[Channel] | Mapping[str, Channel]
+Channels = str | Iterable[Channel] | Mapping[str, Channel] | xr.DataTree
 ENSEMBLES = ("cmb", "noise")
 _FIDUCIAL = "sky"  # the fiducial sky's place among the realizations' numbers
 
 
+def _foreground(name: str) -> str:
+    if name not in FOREGROUNDS:
+        raise unknown_name("foreground", name, FOREGROUNDS)
+    return name
+
+
 class Simulation(Options):
-    """CMB, dust, synchrotron and noise, as an instrument sees them.
+    """The CMB, foregrounds and noise, as an instrument sees them. See docs/simulator.md.
+
+    `channels` is always a preset's name, `Channel` objects, or a real sky to match.
 
     >>> Simulation(nside=8, realizations=5).monte_carlo("noise", "wmap9")["W"]["maps"].shape
     (5, 3, 3, 768)
@@ -44,13 +59,32 @@ class Simulation(Options):
     splits: Annotated[tuple[Literal["hm", "hr", "yr"], ...], Listed] = ("hm",)
     polarization: bool = True
     beam_scale: float = Field(1.0, gt=0)
-    index_scatter: float = Field(0.05, ge=0, le=1)
+    cmb: Literal["gaussian", "lensed"] = "gaussian"
+    cosmology: Cosmology = Cosmology()
+    foregrounds: Annotated[tuple[Annotated[str, AfterValidator(_foreground)], ...], Listed] | None = None
+    pysm: Annotated[tuple[Annotated[str, AfterValidator(check_model)], ...], Listed] = ()
+    dust: Literal["two_greybodies", "one_greybody"] = "two_greybodies"
+    index_scatter: float = Field(0.05, ge=0, le=0.5)
+    gains: dict[str, Annotated[float, Field(gt=0)]] = Field(default_factory=dict)
+    gain_scatter: float = Field(0.0, ge=0, le=0.2)
+
+    @model_validator(mode="after")
+    def _each_once(self) -> Simulation:
+        if len(set(self.component_names)) < len(self.component_names):
+            raise ValueError("a foreground or PySM model is listed twice: keep one")
+        return self
 
     @property
-    def split_names(self) -> list[str]:
-        return [split for split in SPLITS if split == "full" or split[:-1] in self.splits]
+    def component_names(self) -> list[str]:
+        """What the fiducial sky is the sum of. PySM models replace the built-in foregrounds unless both are listed."""
+        foregrounds = self.foregrounds if self.foregrounds is not None else () if self.pysm else FOREGROUNDS
+        return ["cmb", *foregrounds, *(f"pysm_{name}" for name in self.pysm), "noise"]
 
-    def observing(self, channels: Channels) -> list[Channel]:
+    def gain(self, channel: str) -> float:
+        """The factor on the fiducial sky's signal in a channel. Ensembles have none."""
+        return self.gains.get(channel, 1 + self.gain_scatter * stream(self.seed, "gain", channel).standard_normal())
+
+    def observing(self, channels: str | Iterable[Channel] | Mapping[str, Channel]) -> list[Channel]:
         """The channels as they are simulated, each with its Nside, beam and Stokes parameters settled."""
         settled = []
         for channel in as_channels(channels).values():
@@ -60,91 +94,164 @@ class Simulation(Options):
             settled.append(channel.changed(nside=nside, polarized=channel.polarized and self.polarization))
         return settled
 
-    def sky(self, channels: Channels) -> xr.DataTree:
-        """The fiducial sky, with its splits."""
-        observing = self.observing(channels)
-        nside = max(_nside(channel) for channel in observing)
-        return as_tree(self.sky_cube(channel, nside) for channel in observing)
+    def sky(
+        self, channels: Channels, *, templates: xr.DataTree | None = None, noise: Mapping[str, Noise] | None = None
+    ) -> xr.DataTree:
+        """The fiducial sky, with its splits. `templates` is a sky whose channels are named for foregrounds."""
+        seeing = self._observers(channels, noise)
+        cubes = []
+        for one, signal in zip(seeing, self._signals(self.component_names[:-1], seeing, templates), strict=True):
+            maps = self._noise(one, [[_FIDUCIAL]])[0] + signal
+            observed = da.ones((len(maps), min(2, one.stokes), maps.shape[-1]), dtype=bool, chunks=(1, -1, -1))
+            cubes.append(with_observed(one.cube(maps, split=one.splits), observed))
+        return as_tree(cubes)
 
-    def monte_carlo(self, kind: str, channels: Channels, realizations: Iterable[int] | None = None) -> xr.DataTree:
+    def component(
+        self,
+        name: str,
+        channels: Channels,
+        *,
+        templates: xr.DataTree | None = None,
+        noise: Mapping[str, Noise] | None = None,
+    ) -> xr.DataTree:
+        """One of the fiducial sky's `component_names`, alone."""
+        if name not in self.component_names:
+            raise unknown_name("component", name, self.component_names)
+        seeing = self._observers(channels, noise)
+        if name == "noise":
+            return as_tree(one.cube(self._noise(one, [[_FIDUCIAL]])[0], split=one.splits) for one in seeing)
+        signals = self._signals([name], seeing, templates)
+        return as_tree(one.cube(signal[None], split=["full"]) for one, signal in zip(seeing, signals, strict=True))
+
+    def monte_carlo(
+        self,
+        kind: str,
+        channels: Channels,
+        realizations: Iterable[int] | None = None,
+        *,
+        noise: Mapping[str, Noise] | None = None,
+    ) -> xr.DataTree:
         """An ensemble of "cmb" or of "noise", independent of the fiducial sky."""
         if kind not in ENSEMBLES:
             raise unknown_name("ensemble", kind, ENSEMBLES)
         numbers = [int(number) for number in (range(self.realizations) if realizations is None else realizations)]
         if not numbers:
             raise InputError("an ensemble needs realizations: give Simulation(realizations=N)")
-        observing = self.observing(channels)
-        batch = batch_size(_stokes(channel) * npix_of(_nside(channel)) for channel in observing)
-        splits = self.split_names
-        return as_tree(self.ensemble_cube(kind, channel, numbers, splits, batch, FRAMES[0]) for channel in observing)
+        seeing = self._observers(channels, noise)
+        groups = batches(numbers, batch_size(one.stokes * npix_of(one.nside) for one in seeing))
+        if kind == "noise":
+            return as_tree(one.cube(self._noise(one, groups), realization=numbers, split=one.splits) for one in seeing)
+        alm = self._cmb(groups, _lmax(seeing), max(one.stokes for one in seeing))
+        return as_tree(one.cube(observed_maps(alm, one.transfer, one.nside), realization=numbers) for one in seeing)
 
     def true_cmb(self, like: xr.Dataset) -> xr.Dataset:
         """The fiducial sky's CMB, through the transfer function and on the pixels of the cube `like`."""
         transfer = like["transfer"].values
-        maps = synthesize(draw_cmb(self.seed, _FIDUCIAL, transfer), like.attrs["nside"])
-        return map_cube(maps, {}, transfer, like.attrs["frame"])
+        alm = self._cmb([[_FIDUCIAL]], transfer.shape[1] - 1, len(transfer))[0]
+        return map_cube(observed_maps(alm, transfer, like.attrs["nside"]), {}, transfer, like.attrs["frame"])
 
-    def sky_cube(self, channel: Channel, foreground_nside: int) -> xr.Dataset:
-        """The fiducial sky of one channel from `observing`."""
-        stokes_depths(channel, 1)
-        foregrounds = task(draw_foregrounds, self.seed, foreground_nside, self.index_scatter)
-        signal = task(partial(_observe_signal, self.seed, channel), foregrounds)
-        shape = (_stokes(channel), npix_of(_nside(channel)))
-        noise = self._noise(channel, [[_FIDUCIAL]], self.split_names)[0]
-        maps = noise + da.from_delayed(signal, shape, np.float32)
-        observed = da.ones((len(maps), 1 + channel.polarized, shape[1]), dtype=bool, chunks=(1, -1, -1))
-        return with_observed(channel_cube(channel, maps, {"split": self.split_names}, FRAMES[0]), observed)
+    def unlensed(self, lmax: int, realizations: Iterable[int] | None = None) -> xr.Dataset:
+        """Harmonics of the `unlensed` CMB and the `potential` that lenses it: the fiducial sky's, or the ensemble's."""
+        if self.cmb != "lensed":
+            raise InputError("a Gaussian CMB has no lensing potential: set cmb: lensed")
+        numbers: Sequence[int | str] = [_FIDUCIAL] if realizations is None else [int(n) for n in realizations]
+        alm = _drawn(
+            partial(draw_unlensed, self.seed, cosmology=self.cosmology, lmax=lmax), batches(numbers, 1), 4, lmax
+        )
+        variables = {
+            "unlensed": (("realization", "field", "lm"), alm[:, :3]),
+            "potential": (("realization", "lm"), alm[:, 3]),
+        }
+        dataset = xr.Dataset(variables, {"field": labels(FIELDS)}, {"lmax": lmax})
+        return dataset.isel(realization=0) if realizations is None else dataset.assign_coords(realization=numbers)
 
-    def ensemble_cube(
-        self, kind: str, channel: Channel, numbers: Sequence[int], splits: Sequence[str], batch: int, frame: str
-    ) -> xr.Dataset:
-        """Realizations of one channel from `observing`."""
-        groups = batches(numbers, batch)
-        if kind == "noise":
-            stokes_depths(channel, 1)
-            leading = {"realization": numbers, "split": splits}
-            return channel_cube(channel, self._noise(channel, groups, splits), leading, frame)
-        observe = partial(_observe_cmb, self.seed, _transfer(channel), _nside(channel))
-        chunks = (tuple(map(len, groups)), (_stokes(channel),), (npix_of(_nside(channel)),))
-        maps = from_blocks(observe, lambda i, *_: groups[i], chunks, np.float32, f"cmb-{tokenize(observe, groups)}")
-        return channel_cube(channel, maps, {"realization": numbers}, frame)
+    def _observers(self, channels: Channels, noise: Mapping[str, Noise] | None) -> list[Observer]:
+        if isinstance(channels, xr.DataTree):
+            seeing = observers.matching(channels, self.polarization, noise or {})
+            if self.beam_scale != 1 or any(self.nside not in (None, one.nside) for one in seeing):
+                raise InputError("simulate: a simulation must match the real maps, so remove its nside and beam_scale")
+        else:
+            splits = [split for split in SPLITS if split == "full" or split[:-1] in self.splits]
+            seeing = [
+                observers.described(
+                    one, one.nside or 0, 1 + 2 * one.polarized, splits, (noise or {}).get(one.name, one.noise)
+                )
+                for one in self.observing(channels)
+            ]
+        known = [one.channel.name for one in seeing]
+        for name in (*self.gains, *(noise or ())):
+            if name not in known:
+                raise unknown_name("channel", name, known)
+        return seeing
 
-    def _noise(self, channel: Channel, groups: Sequence[Sequence[int | str]], splits: Sequence[str]) -> da.Array:
-        # The beam and bandpass stay out of each task's arguments.
-        observe = partial(_observe_noise, self.seed, channel.changed(beam=None, bandpass=None, fwhm_arcmin=0))
-        chunks = (tuple(map(len, groups)), (1,) * len(splits), (_stokes(channel),), (npix_of(_nside(channel)),))
-        name = f"noise-{tokenize(observe, groups, splits)}"
-        return from_blocks(observe, lambda i, j, *_: (groups[i], splits[j]), chunks, np.float32, name)
+    def _cmb(self, groups: Sequence[Sequence[int | str]], lmax: int, fields: int) -> da.Array:
+        draw = draw_lensed if self.cmb == "lensed" else draw_gaussian
+        return _drawn(
+            partial(draw, self.seed, cosmology=self.cosmology, lmax=lmax, fields=fields), groups, fields, lmax
+        )
+
+    def _signals(
+        self, names: Sequence[str], seeing: Sequence[Observer], templates: xr.DataTree | None
+    ) -> list[da.Array]:
+        """The sum of some components in each channel. Each is drawn once for all the channels."""
+        cmb = (
+            whole_block(self._cmb([[_FIDUCIAL]], _lmax(seeing), max(one.stokes for one in seeing)))
+            if "cmb" in names
+            else None
+        )
+        given = {} if templates is None else channels_of(templates)
+        for name in given:
+            if name not in CONTINUA or name not in self.component_names:
+                raise unknown_name("template", name, [one for one in CONTINUA if one in self.component_names])
+        model = SkyModel(self.seed, max(one.nside for one in seeing), self.index_scatter, self.dust == "one_greybody")
+        if seeing[0].frame != "galactic" and set(names) - {"cmb", *EXTRAGALACTIC}:
+            raise InputError(f"foregrounds are simulated in the Galactic frame, but the maps are {seeing[0].frame}")
+        drawn = [_foreground_task(name, model, given.get(name)) for name in names if name != "cmb"]
+        signals = []
+        for one in seeing:
+            maps = task(_observe, cmb, drawn, one.channel.band, one.transfer * self.gain(one.channel.name), one.nside)
+            signals.append(da.from_delayed(maps, (one.stokes, npix_of(one.nside)), np.float32))
+        return signals
+
+    def _noise(self, one: Observer, groups: Sequence[Sequence[int | str]]) -> da.Array:
+        draw, splits = partial(_draw_noise, self.seed, one.channel.name), one.splits
+        chunks = (tuple(map(len, groups)), (1,) * len(splits), (one.stokes,), (npix_of(one.nside),))
+        name = f"noise-{tokenize(draw, repr(groups), splits, one.noise_model())}"
+        return from_blocks(draw, lambda i, j, *_: (groups[i], splits[j]), chunks, np.float32, name, one.noise_model())
 
 
-def _nside(channel: Channel) -> int:
-    assert channel.nside is not None, "the channel must come from Simulation.observing"
-    return channel.nside
+def _lmax(seeing: Sequence[Observer]) -> int:
+    return min(LMAX, 3 * max(one.nside for one in seeing) - 1)
 
 
-def _stokes(channel: Channel) -> int:
-    return 3 if channel.polarized else 1
+def _drawn(draw: partial, groups: Sequence[Sequence[int | str]], rows: int, lmax: int) -> da.Array:
+    chunks = (tuple(map(len, groups)), (rows,), (alm_size(lmax),))
+    name = f"cmb-{tokenize(draw.func, repr((draw.args, draw.keywords, groups)))}"
+    return from_blocks(partial(_draw_each, draw), lambda i, *_: groups[i], chunks, np.complex64, name)
 
 
-def _transfer(channel: Channel) -> np.ndarray:
-    return channel.transfer(_nside(channel), 3 * _nside(channel) - 1)[: _stokes(channel)]
+def _draw_each(draw: partial, numbers: Sequence[int | str]) -> np.ndarray:
+    return np.stack([draw(number) for number in numbers])
 
 
-def _observe_signal(seed: int, channel: Channel, foregrounds: Foregrounds) -> np.ndarray:
-    transfer = _transfer(channel)
-    emission = foregrounds.seen_through(channel.band)[: len(transfer)]
-    lmax = min(2 * nside_of(emission.shape[-1]), transfer.shape[-1] - 1)
-    return synthesize(
-        draw_cmb(seed, _FIDUCIAL, transfer) + filtered(analyse(emission, lmax), transfer), _nside(channel)
-    )
+def _draw_noise(seed: int, channel: str, block: tuple[Sequence[int | str], str], model: NoiseModel) -> np.ndarray:
+    maps = [model.draw(seed, channel, number, block[1]) for number in block[0]]
+    return (np.stack(maps) if len(maps) > 1 else maps[0][None])[:, None]
 
 
-def _observe_cmb(seed: int, transfer: np.ndarray, nside: int, numbers: Sequence[int]) -> np.ndarray:
-    return synthesize(np.stack([draw_cmb(seed, number, transfer) for number in numbers]), nside)
+def _foreground_task(name: str, model: SkyModel, template: xr.Dataset | None) -> Any:
+    if name in EXTRAGALACTIC:
+        return task(EXTRAGALACTIC[name], model)
+    if name not in FOREGROUNDS:
+        return task(pysm_model, name.removeprefix("pysm_"), model.nside)
+    own = () if template is None else (whole_block(as_lazy(split_maps(template))), template.attrs["freq_ghz"])
+    return task(draw_galactic, name, task(Galaxy, model), *own)
 
 
-def _observe_noise(seed: int, channel: Channel, block: tuple[Sequence[int | str], str]) -> np.ndarray:
-    numbers, split = block
-    return np.stack(
-        [draw_noise(seed, number, channel, _nside(channel), _stokes(channel), [split]) for number in numbers]
-    )
+def _observe(
+    cmb: np.ndarray | None, foregrounds: Sequence[Any], band: Any, transfer: np.ndarray, nside: int
+) -> np.ndarray:
+    alm = observe(foregrounds, band, transfer)
+    if cmb is not None:
+        alm += filtered(cmb[0, : len(transfer)], transfer)
+    return synthesize(alm, nside)

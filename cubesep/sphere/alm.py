@@ -52,6 +52,17 @@ def multipole_block(alm: np.ndarray, ell: int) -> np.ndarray:
     return np.concatenate([row[:1].real, math.sqrt(2) * row[1:].real, math.sqrt(2) * row[1:].imag])
 
 
+def power_spectrum(alm: np.ndarray, other: np.ndarray | None = None) -> np.ndarray:
+    """C_ℓ (..., ell) of harmonics (..., lm), or their cross-spectrum with `other`."""
+    lmax = lmax_of(alm.shape[-1])
+    products = (alm * np.conj(alm if other is None else other)).real
+    total, start = np.zeros((*alm.shape[:-1], lmax + 1)), 0
+    for m in range(lmax + 1):
+        total[..., m:] += (2 if m else 1) * products[..., start : start + lmax + 1 - m]
+        start += lmax + 1 - m
+    return total / (2 * np.arange(lmax + 1) + 1)
+
+
 def white_alm(rng: np.random.Generator, lmax: int) -> np.ndarray:
     """Gaussian coefficients with C_ℓ = 1. A higher `lmax` leaves the lower multipoles as they were."""
     by_ell = rng.standard_normal(2 * alm_size(lmax), np.float32).view(np.complex64)

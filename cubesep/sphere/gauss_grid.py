@@ -23,7 +23,7 @@ class GaussGrid:
     def shape(self) -> tuple[int, int]:
         return self.theta.size, self.nphi
 
-    def _rings(self) -> dict[str, np.ndarray]:
+    def rings(self) -> dict[str, np.ndarray]:
         lengths = np.full(self.theta.size, self.nphi, np.uint64)
         starts = np.cumsum(lengths) - lengths
         return {"theta": self.theta, "nphi": lengths, "phi0": np.zeros(self.theta.size), "ringstart": starts}
@@ -34,7 +34,7 @@ class GaussGrid:
         values = np.empty((rows, *self.shape), np.float32) if out is None else out
         with share_of_cores(lmax) as threads:
             ducc0.sht.synthesis(
-                alm=alm, map=values.reshape(rows, -1), lmax=lmax, spin=2 * (rows - 1), nthreads=threads, **self._rings()
+                alm=alm, map=values.reshape(rows, -1), lmax=lmax, spin=2 * (rows - 1), nthreads=threads, **self.rings()
             )
         return values
 
@@ -47,7 +47,7 @@ class GaussGrid:
                 spin=0,
                 ringfactor=self.cell_area,
                 nthreads=threads,
-                **self._rings(),
+                **self.rings(),
             )[0]
 
     def sample(self, healpix_map: np.ndarray) -> np.ndarray:

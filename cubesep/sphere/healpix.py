@@ -64,7 +64,7 @@ def _ring_weights(nside: int) -> np.ndarray:
     return np.concatenate([north, north[-2::-1]]) * 4 * np.pi / npix_of(nside)
 
 
-def _spin_parts(count: int) -> list[tuple[int, slice]]:
+def spin_parts(count: int) -> list[tuple[int, slice]]:
     """Which rows are a scalar, and which a spin-2 pair, among I; Q, U; or I, Q, U."""
     return {1: [(0, slice(0, 1))], 2: [(2, slice(0, 2))], 3: [(0, slice(0, 1)), (2, slice(1, 3))]}[count]
 
@@ -76,7 +76,7 @@ def synthesize(alm: np.ndarray, nside: int) -> np.ndarray:
     maps = np.empty((*alm.shape[:-1], npix_of(nside)), np.float32)
     with share_of_cores(max(lmax, nside)) as threads:
         for index in np.ndindex(alm.shape[:-2]):
-            for spin, rows in _spin_parts(alm.shape[-2]):
+            for spin, rows in spin_parts(alm.shape[-2]):
                 ducc0.sht.synthesis(
                     alm=alm[index][rows], map=maps[index][rows], lmax=lmax, spin=spin, nthreads=threads, **rings(nside)
                 )
@@ -88,12 +88,12 @@ def analyse(maps: np.ndarray, lmax: int) -> np.ndarray:
 
     A fixed linear operator. For a CMB sky with ℓ ≤ 2 Nside, each of T, E and B is within 1e-3 of its own rms.
     """
-    maps = np.asarray(maps, np.float32)
+    maps, lmax = np.asarray(maps, np.float32), int(lmax)
     alm = np.empty((*maps.shape[:-1], alm_size(lmax)), np.complex64)
     nside = nside_of(maps.shape[-1])
     with share_of_cores(max(lmax, nside)) as threads:
         for index in np.ndindex(maps.shape[:-2]):
-            for spin, rows in _spin_parts(maps.shape[-2]):
+            for spin, rows in spin_parts(maps.shape[-2]):
                 alm[index][rows] = _analyse_spin(maps[index][rows], nside, lmax=lmax, spin=spin, nthreads=threads)
     return alm
 

@@ -46,6 +46,12 @@ def ratio(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
     return np.divide(numerator, denominator, out=np.zeros(numerator.shape), where=denominator > 0)
 
 
+def last_above(window: np.ndarray, floor: np.ndarray | float) -> int:
+    """The multipole before the first at which any row of a window falls below `floor`."""
+    below = np.flatnonzero(np.atleast_2d(window - floor).min(axis=0)[2:] < 0)
+    return int(below[0]) + 1 if below.size else window.shape[-1] - 1
+
+
 def gaussian_transfer(fwhm_arcmin: float, nside: int, lmax: int) -> np.ndarray:
     """What a map of that resolution carries: its beam and its pixel window."""
     return gaussian_beam(fwhm_arcmin, lmax) * pixel_window(nside, lmax)

@@ -9,8 +9,8 @@ import numpy as np
 
 from cubesep.errors import InputError
 from cubesep.sphere.alm import filtered
-from cubesep.sphere.healpix import analyse, npix_of, nside_of, synthesize
-from cubesep.sphere.resample import MASK_THRESHOLD, downgrade_mask, pixel_means
+from cubesep.sphere.healpix import analyse, npix_of, synthesize
+from cubesep.sphere.resample import downgrade_mask
 from cubesep.sphere.windows import gaussian_transfer, ratio
 
 STATISTICS = ("variance", "skewness", "kurtosis")
@@ -47,12 +47,10 @@ class Ladder:
                 rungs.append(maps)
         return np.concatenate(rungs, axis=-1)
 
-    def masks(self, confidence: np.ndarray, given: Sequence[np.ndarray | None]) -> np.ndarray:
-        """The sky (mask_field, cell) that both the method and the user keep, at every resolution."""
+    def masks(self, native: np.ndarray) -> np.ndarray:
+        """Masks (mask_field, cell) at every resolution."""
         rows = []
-        for name, mask, own in zip("TP", confidence, given, strict=False):
-            if own is not None:
-                mask = mask & (pixel_means(own, nside_of(mask.size)) >= MASK_THRESHOLD)
+        for name, mask in zip("TP", native, strict=False):
             steps = zip(self.nsides, self.fwhms_arcmin, strict=True)
             rungs = [mask if nside == self.native_nside else downgrade_mask(mask, nside, fwhm) for nside, fwhm in steps]
             for nside, rung in zip(self.nsides, rungs, strict=True):

@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
 
-import dask
 import dask.array as da
 import numpy as np
 import xarray as xr
 
-from cubesep.cube.lazy import as_lazy, lazy_mask, map_rows, task, whole_block
+from cubesep.cube.lazy import as_lazy, map_rows, shared_value, task, whole_block
 from cubesep.cube.passes import self_contained
-from cubesep.cube.schema import MASK_FIELDS, labels, mask_fields, split_maps
-from cubesep.errors import InputError, unknown_name
+from cubesep.cube.schema import labels, mask_fields, split_maps
+from cubesep.errors import InputError
 from cubesep.options import Listed, Nside
-from cubesep.stats.base import Analysis, check_alike, check_paired
+from cubesep.stats.base import Analysis, analysis_masks, check_alike, check_paired, check_size
 from cubesep.stats.moments import STATISTICS, Ladder, expected_squares, map_statistics, member_statistics
 
 _FWHM_TIMES_NSIDE = 10240  # the standard resolutions: 10′ at Nside 1024
-_FEWEST_REALIZATIONS = 3
 
 
 class OnePoint(Analysis):
@@ -38,18 +35,14 @@ class OnePoint(Analysis):
         check_alike(cmb, mc_cmb=mc_cmb, mc_noise=mc_noise)
         numbers = mc_cmb["realization"].values
         check_paired(numbers, mc_noise["realization"].values)
-        if numbers.size < _FEWEST_REALIZATIONS:
-            raise InputError(f"one_point needs {_FEWEST_REALIZATIONS} or more realizations, but has {numbers.size}")
+        check_size(self.analysis, mc_cmb)
         if not np.array_equal(numbers, mc_noise["realization"].values):
             mc_noise = mc_noise.sel(realization=numbers)
         stokes = min(cube.sizes["stokes"] for cube in (cmb, mc_cmb, mc_noise))
         data, signal, noise = (as_lazy(split_maps(cube).isel(stokes=slice(stokes))) for cube in (cmb, mc_cmb, mc_noise))
         fields, ladder = mask_fields(stokes), self._ladder(cmb)
-        shared = dask.delayed(ladder, pure=True, traverse=False)
-        confidence = (
-            cmb["mask"].data[: len(fields)] if "mask" in cmb else da.ones((len(fields), data.shape[-1]), dtype=bool)
-        )
-        masks = task(Ladder.masks, shared, whole_block(da.asarray(confidence)), _masks_by_field(mask))
+        shared = shared_value(ladder)
+        masks = task(Ladder.masks, shared, analysis_masks(cmb, mask, stokes))
 
         cells = (len(fields), ladder.rungs[-1].stop)
         squares = map_rows(_batch_squares, cells, np.float32, signal, noise, shared)
@@ -83,17 +76,6 @@ class OnePoint(Analysis):
             raise InputError(f"one_point's nsides go up to {nsides[0]}, but the map has Nside {native}: lower them")
         fwhms = [fwhm if nside == native else max(fwhm, _FWHM_TIMES_NSIDE / nside) for nside in nsides]
         return Ladder(native, cmb["transfer"].values, nsides, [float(width) for width in fwhms])
-
-
-def _masks_by_field(mask: Any) -> list[Any]:
-    if isinstance(mask, xr.DataArray) and "mask_field" in mask.dims:
-        mask = {name: mask.sel(mask_field=name) for name in mask["mask_field"].values}
-    if not isinstance(mask, Mapping):
-        return [lazy_mask(mask, "mask")] * 2
-    for name in mask:
-        if name not in MASK_FIELDS:
-            raise unknown_name("mask field", name, MASK_FIELDS)
-    return [lazy_mask(mask.get(name), f"mask {name}") for name in MASK_FIELDS]
 
 
 def _batch_squares(cmb: np.ndarray, noise: np.ndarray, ladder: Ladder) -> np.ndarray:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, Self
 
 import google_crc32c
@@ -31,9 +32,15 @@ class CheckedStore(WrapperStore[ZarrStore]):
     def _with_store(self, store: ZarrStore) -> Self:
         return type(self)(store, self._location, self._documents)
 
+    async def _open(self) -> None:
+        """Nothing to do: a missing folder shows as its first missing object."""
+
+    _ensure_open = _open
+
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
         is_chunk = key.partition("/")[2].partition("/")[0] == "c"
-        with self._location.explained():
+        value = None
+        with self._location.explained(), suppress(FileNotFoundError):  # the whole folder may be gone
             value = await self._store.get(key, prototype, byte_range)
         if is_chunk or key in self._documents:
             if value is None:

@@ -20,9 +20,19 @@ _JOIN = {
 
 
 def entries_of(runs: Sequence[Run]) -> tuple[dict[str, Entry], dict[str, str]]:
-    """Entries named `<run>/<product>`, and the plain names, which follow the last run that has the product."""
+    """Entries named `<run>/<product>`, and the plain names.
+
+    These follow the last run that has the method, or for inputs the last run. So they never mix two solutions.
+    """
     entries = {f"{run.name}/{product}": entry for run in runs for product, entry in run.products.items()}
-    return entries, {product: f"{run.name}/{product}" for run in runs for product in run.products}
+    last_with = {entry.metadata.get("label"): run for run in runs for entry in run.products.values()}
+    aliases = {
+        product: f"{run.name}/{product}"
+        for label, run in last_with.items()
+        for product, entry in run.products.items()
+        if entry.metadata.get("label") == label
+    }
+    return entries, aliases
 
 
 def render(runs: Sequence[Run], paths: Mapping[str, str]) -> bytes:

@@ -63,3 +63,4 @@ class Run(_Record):
     recipe: str
     software: dict[str, str]
     products: dict[str, Entry]
+    regeneration: dict[str, Any]  # how to draw each simulated ensemble again

@@ -32,6 +32,7 @@ class Store:
         self.objects = Objects(as_location(location))
         self.url = self.objects.location.url
         self._records: dict[str, Any] = {}
+        self._opened: dict[Any, xr.Dataset] = {}
         marker = self.objects.get(_MARKER)
         if marker is None and must_exist:
             raise StoreError(f"{self.url} holds no cubesep store: check the path, or run a recipe into it first")
@@ -83,7 +84,10 @@ class Store:
         self._records.pop(_record_key(part_id), None)
 
     def open(self, entry: Entry) -> xr.Dataset:
-        return open_parts(self.objects, self.parts(entry.parts), entry.rows)
+        key = (tuple(entry.parts), entry.rows and tuple(entry.rows))
+        if key not in self._opened:
+            self._opened[key] = open_parts(self.objects, self.parts(entry.parts), entry.rows)
+        return self._opened[key]
 
     def _listing(self) -> tuple[list[str], list[str]]:
         return [key for key in self.objects.keys("runs") if key.endswith(".json")], self.part_ids()
@@ -100,13 +104,14 @@ class Store:
         """The latest finished run of each name, oldest first, with the products that are complete."""
         return self._runs(*self._listing())
 
-    def record_run(self, name: str, recipe: str, products: Mapping[str, Entry]) -> None:
+    def record_run(self, name: str, recipe: str, products: Mapping[str, Entry], regeneration: dict[str, Any]) -> None:
         """Note a finished run, unless it only repeats the last one, and bring the catalog up to date."""
         run_keys = self._listing()[0]
         last = self._load(Run, run_keys[-1:])
-        if not last or (last[0].name, last[0].recipe, last[0].products) != (name, recipe, products):
+        content = {"name": name, "recipe": recipe, "products": dict(products), "regeneration": regeneration}
+        if not last or any(getattr(last[0], key) != value for key, value in content.items()):
             finished = datetime.now(UTC).isoformat(timespec="seconds")
-            run = Run(name=name, finished=finished, recipe=recipe, software=software(), products=dict(products))
+            run = Run.model_validate({**content, "finished": finished, "software": software()})
             # Numbered, not timed: the clocks of two machines need not agree on which run came last.
             number = int(run_keys[-1].removeprefix("runs/").partition("-")[0]) + 1 if run_keys else 1
             self.objects.create(f"runs/{number:08d}-{uuid.uuid4().hex[:8]}.json", run.model_dump_json().encode())

@@ -30,11 +30,13 @@ class Writer:
         self.path, self._objects = path, objects
         self._location = objects.location.at(objects.url(path))
         dataset = dataset.unify_chunks()
-        self._lazy = {str(name): _regular(value.data) for name, value in dataset.data_vars.items() if value.chunks}
+        self._lazy = {
+            str(name): _regular(value.data) for name, value in dataset.data_vars.items() if value.chunks is not None
+        }
         self._chunks = _chunk_shapes(dataset, self._lazy)
         self._skeleton = _skeleton(dataset, self._chunks)
         self.documents = {key: checksum(value) for key, value in self._skeleton.items() if key.endswith("zarr.json")}
-        self.blocks = {name: list(array.chunksize) for name, array in self._lazy.items()}
+        self.blocks = {name: list(array.chunksize) for name, array in self._lazy.items() if array.ndim}
 
     def start(self) -> dict[str, da.Array]:
         """Write the skeleton. For each variable with chunks from an earlier try, give flags of its intact blocks."""
@@ -60,7 +62,7 @@ class Writer:
             if name not in intact or not intact[name].any():
                 writes.append(flags)
                 continue
-            for others in np.ndindex(array.numblocks[1:]):
+            for others in np.ndindex(array.numblocks[1:]) if array.ndim else ():
                 if rows := np.flatnonzero(~intact[name][(slice(None), *others)]).tolist():
                     writes.append(flags.blocks[(rows, *others)])
         return writes
@@ -148,7 +150,7 @@ def _skeleton(dataset: xr.Dataset, chunks: Mapping[str, tuple[int, ...]]) -> dic
             }
         if variable.ndim:
             options["chunks"] = chunks[str(name)]
-        if variable.chunks:
+        if variable.chunks is not None:
             hollow[name] = variable.copy(data=da.empty(variable.shape, dtype=variable.dtype, chunks=-1))
         encoding[name] = options
     contents: dict[str, Any] = {}

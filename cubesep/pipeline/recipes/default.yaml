@@ -2,7 +2,7 @@
 # Relative paths start at this file's folder. Inputs may also be URLs, such as s3://bucket/key.
 
 store: out                      # a folder, or s3://bucket/prefix
-instrument: planck2015          # a preset: planck2015 or wmap9. Without one, list the channels below.
+instrument: planck2015          # or wmap9, litebird, simons_observatory. Without one, list the channels below.
 
 # channels:                     # new channels, or changes to the preset's
 #   030:
@@ -12,7 +12,7 @@ instrument: planck2015          # a preset: planck2015 or wmap9. Without one, li
 #     unit: K_CMB               # for files whose header has none
 # use: [030, 044, 070, 100, 143, 217, 353]    # all channels by default
 
-# Your own maps. With them, remove `simulate` and check `output`.
+# Your own maps. With them, check `output`, and keep of `simulate` only `realizations`.
 # maps:
 #   full: maps/sky_{channel}_full.fits
 #   hm1: maps/sky_{channel}_hm1.fits          # splits are optional: hm, hr and yr pairs
@@ -31,4 +31,4 @@ simulate:                       # whatever `maps` and `monte_carlo` do not give
 methods: [nilc]                 # with options: {nilc: {ell_peaks: [0, 50, 100]}}
 output:                         # by default, the finest that the channels allow
   fwhm_arcmin: 120
-analyses: [one_point]           # needs both ensembles
+analyses: [one_point, mismatch] # they need both ensembles; mismatch also needs splits

@@ -7,13 +7,12 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
-import dask
 import dask.array as da
 import numpy as np
 import xarray as xr
 from pydantic import Field, field_validator
 
-from cubesep.cube.lazy import lazy_mask, task, whole_block
+from cubesep.cube.lazy import lazy_mask, shared_value, task, whole_block
 from cubesep.cube.schema import FIELDS, labels, mask_fields, split_maps
 from cubesep.cube.splits import half_difference, pairs_of
 from cubesep.errors import InputError
@@ -24,15 +23,13 @@ from cubesep.separators.nilc.bands import cell_rows, default_peaks, domain_modes
 from cubesep.separators.nilc.cells import cell_centres
 from cubesep.separators.nilc.solution import Layout, NILCSolution, layout_of
 from cubesep.separators.nilc.weights import PRIOR_LIMITS, BandFit, cleaned_spectrum, fit_band
-from cubesep.separators.resolution import FAINTEST_BEAM, Resolution, last_above
+from cubesep.separators.resolution import FAINTEST_BEAM, Resolution, channel_reach
 from cubesep.sphere.alm import alm_size
 from cubesep.sphere.healpix import npix_of, nside_of
 from cubesep.sphere.needlets import band_limit, cosine_windows
 from cubesep.sphere.resample import pixel_means
-from cubesep.sphere.windows import cut_or_padded, gaussian_beam, sigma_radians
+from cubesep.sphere.windows import gaussian_beam, sigma_radians
 from cubesep.theory.spectra import fiducial_spectra
-
-_FAINTEST_RELATIVE_BEAM = 1e-3
 
 
 class NILC(Separator):
@@ -92,12 +89,8 @@ class NILC(Separator):
         windows = cosine_windows(peaks.tolist(), lmax) * (np.arange(lmax + 1) >= 2)
         peaks, windows = peaks[windows.any(axis=1)], windows[windows.any(axis=1)]
         limits = np.array([band_limit(window) for window in windows])
-        reach = np.array([_reach(cubes, lmax, field) for field in range(fields)])
+        reach = np.minimum([channel_reach(cubes, field) for field in range(fields)], lmax)
         used = reach[:, None, :] >= limits[None, :, None]
-        if not used.any(axis=-1).all():
-            raise InputError(
-                f"no channel reaches ℓ = {lmax} in every field: set lmax to {reach.max(axis=1).min()} or less"
-            )
         read = np.where(used, limits[:, None], -1).max(axis=1)
         if self.pooled:
             read = np.where(read < 0, -1, np.maximum(read, np.minimum(reach, PRIOR_LIMITS[0] - 1)))
@@ -120,7 +113,7 @@ class NILC(Separator):
         fields, bands, count = layout.used.shape
         lmax, modes = dataset.attrs["lmax"], dataset["domain_modes"].values
         rows = cell_rows(min(map(domain_sigma, layout.windows, modes)))
-        shared, channels = dask.delayed(layout, pure=True, traverse=False), [whole_block(alm) for alm in alms]
+        shared, channels = shared_value(layout), [whole_block(alm) for alm in alms]
         beam = None if self.pooled else gaussian_beam(dataset.attrs["fwhm_arcmin"], lmax)[:fields]
         scale = task(_scale, shared, channels, dataset["channel"].values.tolist(), beam)
         fit_weights = [
@@ -162,24 +155,11 @@ class NILC(Separator):
         return dataset, da.from_delayed(cleaned, (fields, alm_size(lmax)), np.complex64)
 
 
-def _reach(cubes: Mapping[str, xr.Dataset], lmax: int, field: int) -> list[int]:
-    """The last multipole at which each channel's beam can safely be undone, or −1 if it lacks the field."""
-    finest = max(cube.attrs["nside"] for cube in cubes.values() if field < cube.sizes["field"])
-    transfer = np.zeros((len(cubes), lmax + 1))
-    for row, cube in zip(transfer, cubes.values(), strict=True):
-        if field < cube.sizes["field"]:
-            # Beyond 2 Nside a coarse channel is aliased, and finer ones can take its place.
-            sampled = lmax if cube.attrs["nside"] == finest else 2 * cube.attrs["nside"]
-            row[:] = cut_or_padded(cube["transfer"].values[field, : sampled + 1], lmax)
-    floor = np.maximum(FAINTEST_BEAM, _FAINTEST_RELATIVE_BEAM * transfer.max(axis=0))
-    return [last_above(row, floor) if row.any() else -1 for row in transfer]
-
-
 def _observed(cube: xr.Dataset) -> Any:
     """(split, mask_field, cell), with the full mission first."""
     if "split" not in cube.dims:
-        return cube["observed"].data[None]
-    return cube["observed"].sel(split=sorted(cube["split"].values, key=lambda split: split != "full")).data
+        return cube["observed"].data[None] != 0
+    return cube["observed"].sel(split=sorted(cube["split"].values, key=lambda split: split != "full")).data != 0
 
 
 def _fit_weight(observed: Sequence[np.ndarray], fit_mask: np.ndarray | None, mask_field: int) -> np.ndarray | None:

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import dask
 import dask.array as da
 import numpy as np
 import xarray as xr
 
-from cubesep.cube.lazy import map_rows, task, whole_block
+from cubesep.cube.lazy import map_rows, shared_value, task, whole_block
 from cubesep.separators.base import Solution
 from cubesep.separators.nilc.bands import Channels, clean_band
 from cubesep.sphere.alm import add_filtered, alm_size
@@ -54,7 +53,7 @@ class NILCSolution(Solution):
         fields, bands = max(alm.shape[-2] for alm in alms), range(len(layout.windows))
         shape = (fields, alm_size(self.dataset.attrs["lmax"]))
         weights, scale = da.asarray(self["weights"].data), da.asarray(self["scale"].data)
-        shared = dask.delayed(layout, pure=True, traverse=False)
+        shared = shared_value(layout)
         if alms[0].ndim > 2:
             whole = task(_bundle, shared, whole_block(weights), whole_block(scale))
             return map_rows(_clean_batch, shape, np.complex64, *alms, whole)
