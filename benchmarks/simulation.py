@@ -27,7 +27,7 @@ def main(nside):
         cmb = [hp.alm2map(list(map(hp.almxfl, alm, transfer)), nside) for transfer in transfers]
         return cmb, [rng.standard_normal((3, 12 * nside**2)) * pattern for _ in channels]
 
-    spectra, pattern = cubesep.Cosmology().spectra(lmax).lensed, scan_pattern(nside)
+    spectra, pattern = cubesep.Cosmology().spectra(lmax).lensed, scan_pattern(nside, "galactic")
     transfers = [channel.transfer(nside, lmax) for channel in channels]
     gaussian, lensed, peer = (
         best_of(2, work)[0] for work in (lambda: ours("gaussian"), lambda: ours("lensed"), theirs)

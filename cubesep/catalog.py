@@ -7,7 +7,7 @@ from typing import Any
 
 import xarray as xr
 
-from cubesep.cube.schema import as_tree
+from cubesep.cube.schema import as_tree, channels_of
 from cubesep.errors import InputError, UnknownName, unknown_name
 from cubesep.instrument.channel import Noise
 from cubesep.separators.base import Solution
@@ -56,8 +56,8 @@ class Product:
 class Catalog(Mapping[str, Product]):
     """Products by `<run>/<product>`, or by their plain name, which follows the last run."""
 
-    def __init__(self, store: Store, runs: list[Run]) -> None:
-        self._store, self._runs = store, runs
+    def __init__(self, store: Store, runs: list[Run], whole_runs: Mapping[str, Run] | None = None) -> None:
+        self._store, self._runs, self._whole_runs = store, runs, whole_runs or {run.name: run for run in runs}
         self._entries, self._aliases = entries_of(runs)
 
     def __getitem__(self, name: str) -> Product:
@@ -95,7 +95,7 @@ class Catalog(Mapping[str, Product]):
 
         found = [{name: entry for name, entry in run.products.items() if matches(entry)} for run in self._runs]
         runs = [run.model_copy(update={"products": products}) for run, products in zip(self._runs, found, strict=True)]
-        return Catalog(self._store, [run for run in runs if run.products])
+        return Catalog(self._store, [run for run in runs if run.products], self._whole_runs)
 
     def recipe(self) -> str:
         """The recipe of the last run here, with absolute paths."""
@@ -119,10 +119,14 @@ class Catalog(Mapping[str, Product]):
         """The input ensemble of "cmb" or of "noise". A simulated one that was not stored is drawn again."""
         if kind not in ENSEMBLES:
             raise unknown_name("ensemble", kind, ENSEMBLES)
-        stored = f"sky_mc_{kind}"
-        if self._runs and kind in self._runs[-1].regeneration and not self._last_run().search(kind=stored):
-            return self._last_run()._regenerated(kind, **self._runs[-1].regeneration[kind])
-        return self._channels(f"{kind} ensemble", kind=stored)
+        stored, last = f"sky_mc_{kind}", self._last_run()
+        if not self._runs or kind not in self._runs[-1].regeneration or last.search(kind=stored):
+            return self._channels(f"{kind} ensemble", kind=stored)
+        # Drawn as the whole run drew it, whatever a search has left of that run.
+        whole = Catalog(self._store, [self._whole_runs[self._runs[-1].name]])
+        cubes = channels_of(whole._regenerated(kind, **self._runs[-1].regeneration[kind]))
+        kept = {product.metadata["channel"] for product in last.search(kind="sky").values()}
+        return as_tree(cube for name, cube in cubes.items() if name in (kept or cubes))
 
     def _last_run(self) -> Catalog:
         return Catalog(self._store, self._runs[-1:])

@@ -173,6 +173,13 @@ def test_a_template_is_the_component_at_its_own_frequency(data):
     assert 0.03 < rms(found[1:, high_latitude(64)]) / rms(found[0, high_latitude(64)]) < 0.1
 
 
+def test_plancks_857_ghz_channel_simulates_the_mjy_per_sr_that_it_reads():
+    uniform, channel = np.full(768, 10.0), cubesep.preset("planck2015")["857"]
+    templates = cubesep.sky_from_arrays({"dust": uniform}, [Channel("dust", 857, 0)], unit="MJy/sr")
+    simulated = Simulation(nside=8).component("dust", [channel], templates=templates)["857"]["maps"].values.mean()
+    assert simulated == pytest.approx(10e6 / 2.286, 0.05)  # dust is steeper than the constant νI_ν of the convention
+
+
 def test_a_pysm_model_takes_the_place_of_the_foregrounds(tmp_path, monkeypatch):
     (tmp_path / "pysm_2").mkdir()
     amplitude = 50 + 20 * np.array(hp.pix2vec(16, np.arange(3072)))[2]

@@ -52,7 +52,7 @@ def test_a_greybody_matches_astropy():
 def test_hfi_bandpasses_give_the_published_conversions(data, name, published):
     band = read_bandpass(BandpassFile(url=str(data / "planck_instrument/HFI_RIMO_R3.00.fits")), name)
     assert band.mjysr_per_kcmb(float(name)) == pytest.approx(published, 1e-3)
-    assert preset("planck2015")[name].mjysr_per_kcmb == published
+    assert preset("planck2015")[name].microkelvin_per(parse_unit("MJy/sr")) == pytest.approx(1e6 / published, 1e-4)
     assert Channel(name, float(name), 0, bandpass=band).microkelvin_per(parse_unit("K_CMB")) == 1e6
 
 

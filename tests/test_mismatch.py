@@ -34,7 +34,7 @@ def test_an_18_percent_deficit_is_measured_and_removed(cleaned, splits):
     weak = rescale(mc_noise.sel(split=splits), 0.82)
     found = Mismatch().run(cmb, mc_cmb, weak, mask=MASK).compute()
     np.testing.assert_allclose(found["noise_deficit"], 0.18, atol=0.02)
-    matched = rescale(weak, found).compute()
+    matched = rescale(weak, found, kind="noise").compute()
     np.testing.assert_allclose(Mismatch().run(cmb, mc_cmb, matched, mask=MASK)["noise_deficit"], 0, atol=0.005)
     before, after = (
         OnePoint(nsides=[64]).run(cmb, mc_cmb, noise, mask=MASK)["excess_variance"][1, 0] for noise in (weak, matched)
@@ -56,7 +56,7 @@ def test_a_mismatch_that_depends_on_scale_is_followed(cleaned):
         1 / found["noise_factor_by_ell"], [np.interp(found["ell"], np.arange(129), tilt)] * 3, atol=0.07
     )
     np.testing.assert_allclose(
-        Mismatch().run(cmb, mc_cmb, rescale(weak, found), mask=MASK)["noise_factor_by_ell"], 1, atol=0.05
+        Mismatch().run(cmb, mc_cmb, rescale(weak, found, kind="noise"), mask=MASK)["noise_factor_by_ell"], 1, atol=0.05
     )
 
 

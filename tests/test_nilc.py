@@ -108,13 +108,30 @@ def test_a_cmb_alone_comes_through_with_unit_response(data, solution):
         assert np.linalg.norm(error) < 1e-3 * np.linalg.norm(true)
 
 
+def global_ilc_residual(sky):
+    """Temperature weights that are the same over the whole sky, by healpy and numpy alone."""
+    beam = hp.gauss_beam(np.radians(1), 256) * (np.arange(257) >= 2)
+    transfers = [cube["transfer"].values[0, :257] for cube in sky.children.values()]
+    alms = [hp.map2alm(cube["maps"].values[0, 0].astype(float), 256, iter=1) for cube in sky.children.values()]
+    # The widest beams join at a coarser resolution, or their noise would be amplified without bound.
+    low = hp.gauss_beam(np.radians(3), 256)
+    output = 0
+    for window, first in ((low, 0), (1 - low, 2)):
+        maps = np.array(
+            [hp.alm2map(hp.almxfl(alm, window * beam / b), 128) for alm, b in zip(alms, transfers, strict=True)]
+        )[first:]
+        weights = np.linalg.solve(np.cov(maps), np.ones(len(maps)))
+        output = output + weights @ maps / weights.sum()
+    return (output - hp.alm2map(draw_cmb(PLANCK.seed, "sky", beam[None])[0].astype(complex), 128))[high_latitude(128)]
+
+
 def test_the_simulated_cmb_is_recovered_better_than_by_the_papers_covariances(sky, solution):
     def residual(fitted):
         cmb = fitted.apply(sky)
         return (cmb["maps"].values[0] - PLANCK.true_cmb(cmb)["maps"].values)[:, high_latitude(128)]
 
     pooled, local = residual(solution), residual(NILC(fwhm_arcmin=60, covariance="local").fit(sky))
-    assert rms(pooled[0]) < 2
+    assert rms(pooled[0]) < 0.8 * rms(global_ilc_residual(sky))
     assert rms(pooled[0]) < 0.6 * rms(local[0])
     assert rms(local[0]) < 5
     noise = cubesep.halves(solution.apply(sky))["half_difference"].values[0, 1:, high_latitude(128)]

@@ -66,6 +66,27 @@ def test_templates_and_variance_maps_come_from_files(tmp_path):
     np.testing.assert_allclose(catalog.component("synchrotron")["K"]["maps"][0, 0], 2000 * 1.01351, rtol=1e-3)
     noise = catalog.monte_carlo("noise")["Q"]["maps"].values[:, 0]
     np.testing.assert_allclose([rms(noise[:, 0]), rms(noise[:, 1:])], [3, 3 * np.sqrt(2)], rtol=0.03)
+    searched = catalog.search(kind="sky", channel="Q").monte_carlo("noise")
+    assert list(searched.children) == ["Q"]
+    np.testing.assert_array_equal(searched["Q"]["maps"][:, 0], noise)
+    edit_recipe(recipe, channels={"V": {"variance": "variance.fits"}})
+    assert computed(recipe) > {"sky_Q", "sky_V"}
+
+
+def test_files_beside_a_widened_sky_have_its_beams_and_cosmologies_merge(tmp_path):
+    for name in ("V", "W"):
+        write_map(tmp_path / f"noise_{name}_0.fits", np.ones((3, 3072)))
+    files = {"monte_carlo": {"noise": "noise_{channel}_{realization}.fits"}, "use": ["V", "W"]}
+    computed(simulated(tmp_path, {"cosmology": {"H0": 67.32}}, cosmology={"H0": 75, "r": 1}, **files))
+    catalog = cubesep.open_catalog(tmp_path / "store")
+    np.testing.assert_array_equal(catalog.monte_carlo("noise")["V"]["transfer"], catalog.sky()["V"]["transfer"])
+    cosmology = catalog["sky_V"].provenance[0]["settings"]["cosmology"]
+    assert (cosmology["H0"], cosmology["r"]) == (67.32, 1)
+
+
+def test_a_run_says_when_it_has_to_estimate_the_noise(tmp_path):
+    recipe = write_project(tmp_path, 0, maps="maps/sky_{channel}_full.fits", simulate={"realizations": 1}, methods=[])
+    assert "noise of 030, 100, 143, 353 is a rough estimate" in command("run", recipe).stderr
 
 
 def test_real_maps_get_a_matching_ensemble_and_a_fiducial_sky_that_shares_it(tmp_path):

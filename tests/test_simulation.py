@@ -122,6 +122,12 @@ def test_noise_has_its_spectrum_within_the_expected_scatter(knee):
         assert_within_scatter(found, expected, 2 * expected**2 / 60, np.arange(2, 61))
 
 
+def test_the_scan_is_deepest_at_the_ecliptic_pole_in_the_maps_own_frame():
+    sky = cubesep.sky_from_arrays({"143": np.zeros(3072)}, [CHANNEL], frame="ecliptic")
+    maps = Simulation(realizations=20).monte_carlo("noise", sky, noise={"143": Noise(30)})["143"]["maps"].values
+    assert rms(maps[..., :24]) < 0.6 * rms(maps)
+
+
 def test_noise_follows_variance_maps_of_another_nside():
     north = np.arange(768) < 368
     variance = np.array([np.where(north, 1.0, 9.0), *np.outer([0, 0, 4, 3, 9], np.ones(768))])
@@ -234,5 +240,13 @@ def test_bad_requests_are_refused():
         CHANNEL.changed(depth_uk_arcmin=-1)
     with pytest.raises(InputError, match="unknown channel '70'"):
         Simulation(nside=8, gains={"70": 1.01}).sky("planck2015")
+    for noise in (Noise(-5), Noise(5, ell_knee=-1), Noise(variance=-np.ones(768))):
+        with pytest.raises(InputError, match="negative"):
+            Simulation(nside=8).monte_carlo("noise", "wmap9", [0], noise={"W": noise}).compute()
+    for values, frame, message in [(np.nan, "galactic", "dust template has a large"), (1, "ecliptic", "mixed frames")]:
+        template = np.where(np.arange(768) < 400, values, 1.0)
+        templates = cubesep.sky_from_arrays({"dust": template}, [Channel("dust", 353, 0)], frame=frame)
+        with pytest.raises(InputError, match=message):
+            Simulation(nside=8).sky("wmap9", templates=templates).compute()
     with pytest.raises(InputError, match="no lensing potential"):
         Simulation().unlensed(10)

@@ -26,6 +26,13 @@ class Noise(NamedTuple):
     knee_slope: float = -1.0
     variance: Any = None
 
+    def check(self, channel: str) -> None:
+        signed = (self.depth_uk_arcmin or 0, self.pol_depth_uk_arcmin or 0, self.ell_knee, -self.knee_slope)
+        if not all(0 <= value < np.inf for value in signed):
+            raise InputError(f"channel {channel}: depths and ell_knee cannot be negative, nor knee_slope positive")
+        if self.pol_depth_uk_arcmin is not None and self.depth_uk_arcmin is None:
+            raise InputError(f"channel {channel}: pol_depth_uk_arcmin needs depth_uk_arcmin beside it")
+
 
 @dataclass(frozen=True, eq=False)
 class Channel:
@@ -42,7 +49,6 @@ class Channel:
     beam: np.ndarray | None = None
     bandpass: Bandpass | None = None
     pixel_window: bool = True
-    mjysr_per_kcmb: float | None = None
     depth_uk_arcmin: float | None = None
     pol_depth_uk_arcmin: float | None = None
     ell_knee: float = 0.0
@@ -55,8 +61,7 @@ class Channel:
             raise InputError(f"channel {self.name} has no beam: give fwhm_arcmin (0 for none) or beam")
         if not self.freq_ghz > 0 or not (self.fwhm_arcmin or 0) >= 0:
             raise InputError(f"channel {self.name}: freq_ghz must be positive, and fwhm_arcmin not negative")
-        if min(self.depth_uk_arcmin or 0, self.pol_depth_uk_arcmin or 0, self.ell_knee, -self.knee_slope) < 0:
-            raise InputError(f"channel {self.name}: depths and ell_knee cannot be negative, nor knee_slope positive")
+        self.noise.check(self.name)
 
     @property
     def noise(self) -> Noise:
@@ -84,7 +89,7 @@ class Channel:
         if unit.kind == "rj":
             per_kcmb = self.band.rj_per_cmb()
         elif unit.kind == "intensity":
-            per_kcmb = self.mjysr_per_kcmb or self.band.mjysr_per_kcmb(self.freq_ghz)
+            per_kcmb = self.band.mjysr_per_kcmb(self.freq_ghz)
         else:
             per_kcmb = 1.0
         return 1e6 * unit.scale / per_kcmb

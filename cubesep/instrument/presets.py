@@ -4,24 +4,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
 
 from cubesep.errors import unknown_name
+from cubesep.instrument.bandpass import Bandpass
 from cubesep.instrument.channel import Channel
 
 
-def _channel(
-    name: str, freq: float, fwhm: float, nside: int, depth: float, pol_depth: float | None, mjysr: float | None = None
-) -> Channel:
-    return Channel(
-        name,
-        freq,
-        fwhm,
-        nside=nside,
-        depth_uk_arcmin=depth,
-        pol_depth_uk_arcmin=pol_depth,
-        polarized=pol_depth is not None,
-        mjysr_per_kcmb=mjysr,
-    )
+def _channel(name: str, freq: float, fwhm: float, nside: int, depth: float, pol_depth: float | None) -> Channel:
+    noise: dict[str, Any] = {"depth_uk_arcmin": depth, "pol_depth_uk_arcmin": pol_depth}
+    return Channel(name, freq, fwhm, nside=nside, polarized=pol_depth is not None, **noise)
+
+
+def _flat_band(low_ghz: float, high_ghz: float) -> Bandpass:
+    """Flat in intensity, as three Gauss points."""
+    position, weight = np.polynomial.legendre.leggauss(3)
+    freq = (low_ghz + high_ghz + position * (high_ghz - low_ghz)) / 2
+    return Bandpass(freq, weight * freq**2 / (weight @ freq**2))
 
 
 # GHz, FWHM, depth in Q or U. Telescopes that share a band are combined, with the narrower beam.
@@ -38,7 +39,7 @@ _SIMONS = (
 
 # Name, GHz, FWHM in arcmin, Nside, approximate full-mission depth in µK_CMB arcmin for I and for Q or U.
 # Planck's widths are the effective ones of its instrument model. Its two top channels come in MJy/sr, and their
-# bands are too wide for a single-frequency conversion, so they carry the factor that their bandpasses give.
+# bands are too wide for a single-frequency conversion, so they get flat bands that convert as the real ones do.
 PRESETS: dict[str, tuple[Channel, ...]] = {
     "planck2015": (
         _channel("030", 28.4, 32.29, 1024, 150, 210),
@@ -48,8 +49,8 @@ PRESETS: dict[str, tuple[Channel, ...]] = {
         _channel("143", 143.0, 7.30, 2048, 33, 70),
         _channel("217", 217.0, 5.02, 2048, 47, 105),
         _channel("353", 353.0, 4.94, 2048, 154, 439),
-        _channel("545", 545.0, 4.83, 2048, 810, None, 58.03),
-        _channel("857", 857.0, 4.64, 2048, 19000, None, 2.286),
+        _channel("545", 545.0, 4.83, 2048, 810, None).changed(bandpass=_flat_band(469.59, 640.8)),
+        _channel("857", 857.0, 4.64, 2048, 19000, None).changed(bandpass=_flat_band(718.97, 989.8)),
     ),
     "wmap9": (
         _channel("K", 22.8, 52.8, 512, 300, 425),

@@ -62,8 +62,8 @@ def _channel(name: str, recipe: Recipe, published: Channel | None) -> Channel:
             )
     elif bandwidth := settings.bandwidth or recipe.bandwidth:
         changes["bandpass"] = Bandpass.top_hat(changes.get("freq_ghz") or getattr(published, "freq_ghz", 0), bandwidth)
-    if published and ("bandpass" in changes or changes.get("freq_ghz", published.freq_ghz) != published.freq_ghz):
-        changes["mjysr_per_kcmb"] = None
+    elif published and changes.get("freq_ghz", published.freq_ghz) != published.freq_ghz:
+        changes["bandpass"] = None
     return published.changed(**changes) if published else Channel(name, **changes)
 
 

@@ -28,14 +28,14 @@ class Plan:
         self.recipe, self.store = recipe, Store(recipe.store, must_exist=False)
         self.realizations = realizations
         self.headers = Headers(self.store.known_headers())
-        if recipe.analyses and not recipe.methods:
-            raise InputError("analyses need a CMB map: add `methods: [nilc]`")
+        if (recipe.analyses or recipe.rescale.model_fields_set) and not recipe.methods:
+            raise InputError("`rescale` and analyses need a CMB map: add `methods: [nilc]`")
         sources = Sources(recipe, self.headers, realizations)
         products = sources.products + [
             one for label in recipe.methods for one in method_products(recipe, label, sources)
         ]
         self.products = sorted((one for one in products if one.is_stored), key=lambda one: STAGES.index(one.stage))
-        self.regeneration = sources.regeneration
+        self.regeneration, self.notes = sources.regeneration, sources.notes
         names = [product.name for product in self.products]
         for product in self.products:
             if names.count(product.name) > 1:

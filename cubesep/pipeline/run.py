@@ -63,6 +63,8 @@ def run(
     for product in plan.products:
         if product.summary and (text := product.summary(plan.open(product).compute(scheduler="synchronous"))):
             reporter.say(f"{product.name}: {text}")
+    for note in plan.notes:
+        reporter.say(note)
     made = sum(computed.values())
     reporter.say(
         f"Run '{plan.recipe.name}' is in {plan.store.url}: {made} products computed, {len(computed) - made} reused."

@@ -9,6 +9,7 @@ from typing import Any
 import xarray as xr
 
 from cubesep.cube.schema import as_tree, channels_of
+from cubesep.cube.splits import pairs_of
 from cubesep.errors import unknown_name
 from cubesep.instrument.channel import Channel
 from cubesep.pipeline.channels import fingerprint
@@ -42,7 +43,8 @@ class Simulator:
         options = {
             name: getattr(self.settings, name) for name in self.settings.model_fields_set & set(Simulation.model_fields)
         }
-        self._simulation = Simulation(**{"cosmology": recipe.cosmology, **options})
+        cosmology = recipe.cosmology.model_copy(update=self.settings.cosmology.model_dump(exclude_unset=True))
+        self._simulation = Simulation(**{**options, "cosmology": cosmology})
         self._stores_ensembles = (
             not recipe.methods if self.settings.store_ensembles is None else self.settings.store_ensembles
         )
@@ -55,7 +57,7 @@ class Simulator:
 
     def components(self) -> dict[str, list[Product]]:
         known, products = self._simulation.component_names, {}
-        for name in known if self.settings.components == ("all",) else self.settings.components:
+        for name in known if "all" in self.settings.components else self.settings.components:
             if name not in known:
                 raise unknown_name("component in simulate.components", name, [*known, "all"])
             options = set(Simulation.model_fields) - _NOT_OF_THE_SKY - {"foregrounds", "pysm"}
@@ -90,6 +92,13 @@ class Simulator:
             is_regenerated=True,
         )
 
+    @property
+    def guessed_noise(self) -> list[str]:
+        """The channels whose noise has to be estimated from the maps alone."""
+        bare = [cube for cube in (one.preview for one in self._real) if "variance" not in cube and not pairs_of(cube)]
+        names = [cube.attrs["channel"] for cube in bare if cube.attrs["channel"] not in self._variances]
+        return [name for name in names if self._channels[name].depth_uk_arcmin is None]
+
     def regeneration(self, numbers: Sequence[int]) -> dict[str, Any]:
         """What a catalog needs to draw an ensemble again beside the run's stored sky."""
         return {
@@ -101,7 +110,7 @@ class Simulator:
 
     def _settings(self, options: set[str]) -> dict[str, Any]:
         chosen = self._simulation.model_dump(mode="json", include=options)
-        return {"version": Simulation.version, "nside": self._nside, **chosen}
+        return {"version": Simulation.version, "nside": self._nside, "variances": list(self._variances), **chosen}
 
     def _sky_products(
         self, prefix: str, kind: str, build: Callable[..., xr.DataTree], options: set[str], **described: str

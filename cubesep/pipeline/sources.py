@@ -25,13 +25,25 @@ from cubesep.stats.base import check_paired
 from cubesep.store.records import digest
 
 _INGEST_VERSION = 1
+_OF_A_SIMULATED_SKY = {
+    "components",
+    "templates",
+    "foregrounds",
+    "pysm",
+    "dust",
+    "index_scatter",
+    "gains",
+    "gain_scatter",
+}
 
 
 class Sources:
     """`sky`, `fiducial`, and each of `ensembles` and `components`, hold a product per channel."""
 
     def __init__(self, recipe: Recipe, headers: Headers, wanted: range | None) -> None:
-        self._channels = channels_in(recipe)
+        self._channels = channels = channels_in(recipe)
+        if recipe.simulate:  # files beside a simulated sky are of the same, widened, instrument
+            self._channels = {name: one.widened(recipe.simulate.beam_scale) for name, one in channels.items()}
         files = InputFiles(recipe, self._channels, headers, wanted)
         components = {name: f"components.{name}" for name in recipe.component_files}
         self._files = {kind: files.maps(kind) for kind in ("sky", "fiducial", *ENSEMBLES, *components.values())}
@@ -63,9 +75,10 @@ class Sources:
         }
         self.others = [*template_products, *variance_products.values()]
         self.regeneration: dict[str, Any] = {}
+        self.notes: list[str] = []
         numbers = self._numbers(recipe.simulate.realizations if recipe.simulate else 0, wanted)
         if recipe.simulate:
-            simulator = Simulator(recipe, self._channels, self.sky, template_products, variance_products)
+            simulator = Simulator(recipe, channels, self.sky, template_products, variance_products)
             self._fill_in(simulator, numbers)
         if not self.sky and (recipe.methods or not self.ensembles):
             raise InputError("the recipe has no sky: give `maps`, or `simulate: {nside: 64}`")
@@ -83,10 +96,8 @@ class Sources:
                 "simulate.fiducial adds a simulated sky beside real `maps`, in place of `fiducial`: remove it"
             )
         if has_real_sky and not settings.fiducial:
-            if settings.components or settings.templates:
-                raise InputError(
-                    "simulate: components and templates belong to a simulated sky, so add `fiducial: true`"
-                )
+            if idle := sorted(settings.model_fields_set & _OF_A_SIMULATED_SKY):
+                raise InputError(f"simulate.{idle[0]} belongs to a simulated sky: remove it, or add `fiducial: true`")
         else:
             if has_real_sky:
                 self.fiducial = simulator.sky("fiducial")
@@ -98,6 +109,11 @@ class Sources:
             if kind not in self.ensembles:
                 self.ensembles[kind] = simulator.ensemble(kind, numbers)
                 self.regeneration[kind] = simulator.regeneration(numbers)
+        if simulator.guessed_noise and ("noise" in self.regeneration or settings.fiducial):
+            self.notes.append(
+                f"The simulated noise of {', '.join(simulator.guessed_noise)} is a rough estimate from the maps alone; "
+                "splits, `variance` or `depth_uk_arcmin` would give a better one."
+            )
 
     def _numbers(self, simulated: int, wanted: range | None) -> list[int]:
         """The realizations: those of the files, or else as many as are to be simulated."""

@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from cubesep.errors import InputError
 from cubesep.instrument.units import rj_per_cmb
 from cubesep.sky.emitters import Diffuse, Emitter, Law, Line, SkyModel
 from cubesep.sky.fields import unit_field
@@ -114,10 +115,10 @@ CONTINUA: dict[str, Callable[..., Diffuse]] = {
 
 def from_template(name: str, galaxy: Galaxy, maps: np.ndarray, freq_ghz: float) -> Diffuse:
     """A component that equals the user's maps (µK_CMB) at their frequency. Lacking Q and U, it gets the model's."""
+    if not np.isfinite(maps).all():
+        raise InputError(f"the {name} template has a large unobserved area: give one that covers the whole sky")
     nside, native = galaxy.model.nside, nside_of(maps.shape[-1])
-    if native != nside:
-        lmax = 2 * min(nside, native)
-        maps = resample(maps, ratio(np.ones(1), pixel_window(native, lmax))[: len(maps)], nside)
+    maps = resample(maps, ratio(np.ones(1), pixel_window(native, 5 * min(nside, native) // 2))[: len(maps)], nside)
     maps = maps * float(rj_per_cmb(freq_ghz))
     model = CONTINUA[name](galaxy, maps[:1])
     law: Law = model.law

@@ -8,13 +8,15 @@ from functools import lru_cache
 
 import numpy as np
 
+from cubesep.errors import InputError
 from cubesep.sky.random import stream
 from cubesep.sphere.alm import filtered, white_alm
 from cubesep.sphere.healpix import npix_of, nside_of, pixel_angles, pixel_arcmin, synthesize
 from cubesep.sphere.resample import pixel_means
 from cubesep.sphere.windows import ratio
 
-_ECLIPTIC_POLE = (math.radians(90 - 29.81), math.radians(96.38))  # Galactic colatitude and longitude
+# Colatitude and longitude in degrees, in each frame.
+_ECLIPTIC_POLE = {"galactic": (60.19, 96.38), "equatorial": (23.44, 270.0), "ecliptic": (0.0, 0.0)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +27,7 @@ class NoiseModel:
     rms: np.ndarray  # µK per pixel: (stokes, cell), or (stokes, 1) for the scan pattern
     shape: np.ndarray | None = None  # (field, ell); the last value holds beyond
     qu_correlation: np.ndarray | None = None
+    frame: str = "galactic"
 
     def draw(self, seed: int, channel: str, index: int | str, split: str) -> np.ndarray:
         """Maps (stokes, cell). The halves of a pair are the full map plus and minus a second draw."""
@@ -34,7 +37,7 @@ class NoiseModel:
         if self.qu_correlation is not None:
             noise[2] = self.qu_correlation * noise[1] + np.sqrt(1 - self.qu_correlation**2) * noise[2]
         for row, rms in zip(noise, self.rms, strict=True):
-            row *= rms if rms.size > 1 else rms * scan_pattern(self.nside)
+            row *= rms if rms.size > 1 else rms * scan_pattern(self.nside, self.frame)
         return noise
 
     def _isotropic(self, rng: np.random.Generator) -> np.ndarray:
@@ -53,10 +56,10 @@ class NoiseModel:
 
 
 @lru_cache(maxsize=4)
-def scan_pattern(nside: int) -> np.ndarray:
+def scan_pattern(nside: int, frame: str) -> np.ndarray:
     """The noise rms of each pixel, relative to the rms over the sky."""
     theta, phi = pixel_angles(nside)
-    pole_theta, pole_phi = _ECLIPTIC_POLE
+    pole_theta, pole_phi = np.radians(_ECLIPTIC_POLE[frame])
     sin_latitude = np.cos(theta) * math.cos(pole_theta) + np.sin(theta) * math.sin(pole_theta) * np.cos(phi - pole_phi)
     variance = np.sqrt(1.02 - sin_latitude**2)  # scans along meridians crowd together at the poles
     return np.sqrt(variance / variance.mean()).astype(np.float32)
@@ -70,11 +73,13 @@ def knee_shape(ell_knee: float, slope: float, nside: int, fields: int) -> np.nda
     return np.tile(np.where(ell >= 2, 1 + (np.maximum(ell, 1) / ell_knee) ** slope, 0), (fields, 1))
 
 
-def from_depths(depth: float, pol_depth: float | None, nside: int, stokes: int, shape: np.ndarray | None) -> NoiseModel:
+def from_depths(
+    depth: float, pol_depth: float | None, nside: int, stokes: int, shape: np.ndarray | None, frame: str
+) -> NoiseModel:
     """Depths are in µK arcmin, as an rms over the sky."""
     polarization = math.sqrt(2) * depth if pol_depth is None else pol_depth
     depths = np.array([depth, polarization, polarization], np.float32)[:stokes, None]
-    return NoiseModel(nside, depths / pixel_arcmin(nside), shape)
+    return NoiseModel(nside, depths / pixel_arcmin(nside), shape, frame=frame)
 
 
 def from_variance(variance: np.ndarray, nside: int, stokes: int, shape: np.ndarray | None) -> NoiseModel:
@@ -82,7 +87,9 @@ def from_variance(variance: np.ndarray, nside: int, stokes: int, shape: np.ndarr
     diagonal = variance[{1: [0, 0, 0], 3: [0, 1, 2], 6: [0, 3, 5]}[len(variance)]]
     diagonal[1:] *= 2 if len(variance) == 1 else 1
     known = np.isfinite(diagonal) & (diagonal >= 0)
-    typical = [np.median(row[good]) if good.any() else 0 for row, good in zip(diagonal, known, strict=True)]
+    if known.mean(axis=1).min() < 0.5:
+        raise InputError("a variance map is negative or missing over most of the sky: give one for the whole sky")
+    typical = [np.median(row[good]) for row, good in zip(diagonal, known, strict=True)]
     diagonal = pixel_means(np.where(known, diagonal, np.array(typical)[:, None]), nside)
     correlation = None
     if len(variance) == 6 and stokes == 3:

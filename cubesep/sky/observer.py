@@ -45,7 +45,7 @@ class Observer:
 
 
 def described(channel: Channel, nside: int, stokes: int, splits: Sequence[str], noise: Noise) -> Observer:
-    return Observer(channel, nside, stokes, splits, FRAMES[0], _stated_noise(noise, nside, stokes))
+    return Observer(channel, nside, stokes, splits, FRAMES[0], _stated_noise(noise, nside, stokes, FRAMES[0]))
 
 
 def matching(sky: xr.DataTree, polarization: bool, stated: Mapping[str, Noise]) -> list[Observer]:
@@ -58,11 +58,11 @@ def matching(sky: xr.DataTree, polarization: bool, stated: Mapping[str, Noise]) 
     for position, (name, cube) in enumerate(cubes.items()):
         nside, stokes, own = cube.attrs["nside"], cube.sizes["stokes"], stated.get(name, Noise())
         variance = cube["variance"].data if "variance" in cube else None
-        noise = _stated_noise(own, nside, stokes)
+        noise = _stated_noise(own, nside, stokes, cube.attrs["frame"])
         if noise is None and (pairs := pairs_of(cube)):
             noise = task(from_half_difference, whole_block(as_lazy(half_difference(cube, pairs[0]))), _whole(variance))
         elif noise is None and variance is not None:
-            noise = _stated_noise(own._replace(variance=variance), nside, stokes)
+            noise = _stated_noise(own._replace(variance=variance), nside, stokes, cube.attrs["frame"])
         elif noise is None and len(cubes) > 1:
             maps = [whole_block(as_lazy(split_maps(one))) for one in cubes.values()]
             noise = task(operator.getitem, task(from_channels, maps, transfers), position)
@@ -74,12 +74,12 @@ def matching(sky: xr.DataTree, polarization: bool, stated: Mapping[str, Noise]) 
     return observers
 
 
-def _stated_noise(noise: Noise, nside: int, stokes: int) -> Any:
+def _stated_noise(noise: Noise, nside: int, stokes: int, frame: str) -> Any:
     shape = knee_shape(noise.ell_knee, noise.knee_slope, nside, stokes)
     if noise.variance is not None:
         return task(from_variance, _whole(noise.variance), nside, stokes, shape)
     if noise.depth_uk_arcmin is not None:
-        return task(from_depths, noise.depth_uk_arcmin, noise.pol_depth_uk_arcmin, nside, stokes, shape)
+        return task(from_depths, noise.depth_uk_arcmin, noise.pol_depth_uk_arcmin, nside, stokes, shape, frame)
     return None
 
 

@@ -13,7 +13,17 @@ from dask.base import tokenize
 from pydantic import AfterValidator, Field, model_validator
 
 from cubesep.cube.lazy import as_lazy, batch_size, batches, from_blocks, observed_maps, task, whole_block
-from cubesep.cube.schema import FIELDS, SPLITS, as_tree, channels_of, labels, map_cube, split_maps, with_observed
+from cubesep.cube.schema import (
+    FIELDS,
+    SPLITS,
+    as_tree,
+    channels_of,
+    common_frame,
+    labels,
+    map_cube,
+    split_maps,
+    with_observed,
+)
 from cubesep.errors import InputError, unknown_name
 from cubesep.instrument.channel import Channel, Noise
 from cubesep.instrument.presets import as_channels
@@ -166,6 +176,8 @@ class Simulation(Options):
         return dataset.isel(realization=0) if realizations is None else dataset.assign_coords(realization=numbers)
 
     def _observers(self, channels: Channels, noise: Mapping[str, Noise] | None) -> list[Observer]:
+        for name, stated in (noise or {}).items():
+            stated.check(name)
         if isinstance(channels, xr.DataTree):
             seeing = observers.matching(channels, self.polarization, noise or {})
             if self.beam_scale != 1 or any(self.nside not in (None, one.nside) for one in seeing):
@@ -204,8 +216,9 @@ class Simulation(Options):
             if name not in CONTINUA or name not in self.component_names:
                 raise unknown_name("template", name, [one for one in CONTINUA if one in self.component_names])
         model = SkyModel(self.seed, max(one.nside for one in seeing), self.index_scatter, self.dust == "one_greybody")
-        if seeing[0].frame != "galactic" and set(names) - {"cmb", *EXTRAGALACTIC}:
-            raise InputError(f"foregrounds are simulated in the Galactic frame, but the maps are {seeing[0].frame}")
+        if set(names) - {"cmb", *EXTRAGALACTIC}:
+            frames = {f"the {name} template": cube.attrs["frame"] for name, cube in given.items()}
+            common_frame({"the simulated Galaxy": "galactic", "the sky": seeing[0].frame, **frames})
         drawn = [_foreground_task(name, model, given.get(name)) for name in names if name != "cmb"]
         signals = []
         for one in seeing:

@@ -11,7 +11,7 @@ import xarray as xr
 from cubesep.cube.lazy import as_lazy, map_rows, task, whole_block
 from cubesep.cube.schema import FIELDS, labels, split_maps, validate
 from cubesep.cube.splits import half_difference, pairs_of
-from cubesep.errors import InputError, unknown_name
+from cubesep.errors import InputError
 from cubesep.sphere.alm import power_spectrum
 from cubesep.sphere.bins import bin_edges, binned
 from cubesep.sphere.healpix import analyse, nside_of
@@ -66,8 +66,9 @@ class Mismatch(Analysis):
         noise = ", ".join(f"{factor:.3f} ± {sigma:.3f} in {field}" for field, factor, sigma in fields)
         cmb = f"{result['cmb_factor'].item():.3f} ± {result['cmb_sigma'].item():.3f}"
         return (
-            f"the data's noise amplitude is the ensemble's times {noise}, and its CMB's times {cmb}. "
-            "The recipe's `rescale: {noise: measured}` matches the noise; `cmb: measured` the CMB."
+            f"the data's noise amplitude is the ensemble's times {noise}, "
+            f"and its CMB's, with any residuals, times {cmb}. "
+            "The recipe's `rescale: {noise: measured}` matches the noise."
         )
 
 
@@ -115,14 +116,16 @@ def _smoothed_scatter(members: np.ndarray) -> np.ndarray:
     return np.sqrt((variance[:, :-2] + 2 * variance[:, 1:-1] + variance[:, 2:]) / 4 * (1 + 1 / len(members)))
 
 
-def rescale(ensemble: xr.Dataset, by: float | xr.Dataset, *, kind: str = "noise") -> xr.Dataset:
+def rescale(ensemble: xr.Dataset, by: float | xr.Dataset, *, kind: str | None = None) -> xr.Dataset:
     """A cleaned ensemble times a number, or times what `Mismatch` measured for its `kind`: "noise" or "cmb".
 
     The noise's factor follows ℓ only as far as the bins differ by more than chance.
     """
     validate(ensemble, "the ensemble")
-    if kind not in ("cmb", "noise"):
-        raise unknown_name("ensemble", kind, ["cmb", "noise"])
+    if isinstance(by, xr.Dataset) and kind not in ("cmb", "noise"):
+        raise InputError('say which ensemble this is, with kind="noise" or kind="cmb"')
+    if not isinstance(by, xr.Dataset) and not 0 < by < np.inf:
+        raise InputError(f"an ensemble's factor must be a positive number, not {by}")
     maps = as_lazy(ensemble["maps"])
     if not isinstance(by, xr.Dataset) or kind == "cmb":
         factor = by["cmb_factor"].data if isinstance(by, xr.Dataset) else np.array(by)

@@ -14,7 +14,7 @@ from cubesep.sphere.gauss_grid import GaussGrid, gauss_grid
 from cubesep.sphere.needlets import band_limit, mode_count
 
 # Wide where foregrounds and noise change slowly with ℓ; each band costs a transform per channel.
-_PEAKS = (0, 30, 60, 110, 200, 350, 600, 950, 1400, 1900, 2500, 3200, 4000, 5000, 6200, 7700, 9500, 12000, 15000)
+_PEAKS = (0, 45, 110, 200, 350, 600, 950, 1400, 1900, 2500, 3200, 4000, 5000, 6200, 7700, 9500, 12000, 15000)
 _FEWEST_POOLED_MODES = 1000
 _FEWEST_LOCAL_MODES = 5000
 _DOMAIN_MODES_PER_ROOT = 8
@@ -24,7 +24,7 @@ def default_peaks(lmax: int, *, pooled: bool) -> list[int]:
     """Narrow bands at low ℓ hold few modes, and pay only where covariances are pooled.
 
     >>> default_peaks(1024, pooled=True), default_peaks(256, pooled=False)
-    ([0, 30, 60, 110, 200, 350, 600], [0, 200])
+    ([0, 45, 110, 200, 350, 600], [0, 200])
     """
     return [peak for peak in _PEAKS if peak < 0.88 * lmax and (pooled or not 0 < peak < 200)]
 
