@@ -18,7 +18,7 @@ from cubesep.pipeline.recipe import Recipe
 from cubesep.sky.simulation import Simulation
 from cubesep.sphere.healpix import npix_of
 
-_FOREGROUND_MAPS = 40  # held while the channels are observed
+_FOREGROUND_MAPS = 60  # held while the channels are observed
 _LENSING_BYTES = 1 << 30
 # The options on which each kind of product depends; a change to any other leaves it as it is.
 _CMB_OPTIONS = {"seed", "cmb", "cosmology", "polarization"}

@@ -129,17 +129,21 @@ def _analyse_spin(maps: np.ndarray, nside: int, **transform: int) -> np.ndarray:
 
 def _remove_polar_aliasing(alm: np.ndarray, nside: int, lmax: int, spin: int) -> None:
     """Subtract what the short polar rings fold from one m onto another: most of one pass's E-to-B leakage."""
-    count = min(_POLAR_RINGS, nside - 1)
+    geometry, weights = _polar_rings(nside)
+    transform = {"lmax": lmax, "mmax": min(lmax, _POLAR_MMAX), "spin": spin, **geometry}
+    error = ducc0.sht.adjoint_synthesis(map=ducc0.sht.synthesis(alm=alm, **transform), ringfactor=weights, **transform)
+    alm[:, : error.shape[1]] -= error
+
+
+@cache
+def _polar_rings(nside: int) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """The polar rings as they are and, with the opposite weight, as they would be with enough pixels."""
+    count, enough = min(_POLAR_RINGS, nside - 1), 2 * _POLAR_MMAX + 8
     polar = np.r_[:count, -count:0]
     theta, nphi, phi0 = (rings(nside)[name][polar] for name in ("theta", "nphi", "phi0"))
-    m = np.arange(min(lmax, _POLAR_MMAX) + 1, dtype=np.uint64)
-    legendre = {"lmax": lmax, "spin": spin, "theta": theta, "mval": m, "mstart": m * (2 * lmax + 1 - m) // 2}
-    fourier = {"nphi": nphi, "phi0": phi0, "ringstart": np.cumsum(nphi) - nphi}
-    true = ducc0.sht.alm2leg(alm=alm, **legendre)
-    folded = ducc0.sht.map2leg(map=ducc0.sht.leg2map(leg=true, **fourier), mmax=m.size - 1, **fourier)
-    excess = (folded - true * nphi[:, None]) * _ring_weights(nside)[polar, None]
-    error = ducc0.sht.leg2alm(leg=excess.astype(np.complex64), **legendre)
-    alm[:, : error.shape[1]] -= error
+    lengths, weights = np.concatenate([nphi, np.full_like(nphi, enough)]), _ring_weights(nside)[polar]
+    geometry = {"theta": np.tile(theta, 2), "phi0": np.tile(phi0, 2), "nphi": lengths}
+    return {**geometry, "ringstart": np.cumsum(lengths) - lengths}, np.concatenate([weights, -weights * nphi / enough])
 
 
 def nested_to_ring(maps: np.ndarray) -> np.ndarray:

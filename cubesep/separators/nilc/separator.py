@@ -31,6 +31,8 @@ from cubesep.sphere.resample import pixel_means
 from cubesep.sphere.windows import gaussian_beam, sigma_radians
 from cubesep.theory.spectra import fiducial_spectra
 
+_STRESSED_BELOW_ELL = 12
+
 
 class NILC(Separator):
     """The needlet ILC of Appendix B, for T, E and B.
@@ -187,6 +189,8 @@ def _scale(layout: Layout, alms: Sequence[np.ndarray], names: Sequence[str], bea
         return np.maximum(beam, FAINTEST_BEAM**2)
     lmax = layout.windows.shape[1] - 1
     spectra = [cleaned_spectrum(layout.channels(alms, f, 0), lmax, falling=f == 0) for f in range(len(layout.used))]
+    # What the plane leaves at the lowest multipoles comes back as an offset over the clean sky, so they count more.
+    spectra[0] *= np.clip(np.arange(lmax + 1), 2, _STRESSED_BELOW_ELL) / _STRESSED_BELOW_ELL
     return np.array(spectra) ** -0.5
 
 
