@@ -11,6 +11,7 @@ from cubesep.catalog import open_catalog
 from cubesep.pipeline.run import run
 from cubesep.sky.simulation import Simulation
 from cubesep.sphere.healpix import pixel_angles
+from cubesep.stats.one_point import OnePoint
 
 _SIMULATION: dict[str, Any] = {"nside": 64, "realizations": 40, "seed": 1, "beam_scale": 8}
 _RECIPE = {
@@ -37,11 +38,16 @@ def demo(store: str) -> str:
     for name, rows in (("I", slice(0, 1)), ("Q, U", slice(1, 3))):
         true, error, noisy = (np.sqrt(np.mean(maps[rows, high_latitude] ** 2)) for maps in (truth, residual, noise))
         lines.append(f"  {name:4}  true CMB {true:5.2f}   residual {error:4.2f}   noise alone {noisy:4.2f}")
-    tails = catalog["one_point_nilc"].read()["lower_tail"].isel(nside=0).load()
-    lines += ["", f"Lower-tail probabilities among {_SIMULATION['realizations']} realizations:"]
-    for row in tails:
-        values = "   ".join(f"{one['statistic'].item()} {one.item():4.0%}" for one in row)
-        lines.append(f"  {row['mask_field'].item()}  {values}")
+    ensembles = (catalog[f"mc_{kind}_nilc"].read() for kind in ("cmb", "noise"))
+    statistics = {
+        "in NILC's own mask, which keeps some of the plane": catalog["one_point_nilc"].read(),
+        "at |b| > 20°": OnePoint(nsides=(cmb.attrs["nside"],)).run(cmb, *ensembles, mask=high_latitude),
+    }
+    for where, result in statistics.items():
+        lines += ["", f"Lower-tail probabilities among {_SIMULATION['realizations']} realizations, {where}:"]
+        for row in result["lower_tail"].isel(nside=0).load():
+            values = "   ".join(f"{one['statistic'].item()} {one.item():4.0%}" for one in row)
+            lines.append(f"  {row['mask_field'].item()}  {values}")
     quoted = shlex.quote(store)
     lines += [
         "",
