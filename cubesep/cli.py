@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 from importlib.resources import files
 from typing import Any
 
@@ -38,13 +39,18 @@ def demo(store: str) -> None:
 @main.command()
 @click.argument("preset", default="default")
 def init(preset: str) -> None:
-    """Print a commented recipe to start from: for any instrument, or for planck2015 or wmap9."""
-    recipes = {
-        file.name.removesuffix(".yaml"): file for file in files("cubesep.pipeline").joinpath("recipes").iterdir()
-    }
-    if preset not in recipes:
-        raise unknown_name("preset", preset, sorted(recipes))
-    click.echo(recipes[preset].read_text(encoding="utf-8"), nl=False)
+    """Print a commented recipe to start from. Those of planck2015 and wmap9 read the archives' files."""
+    from cubesep.instrument.presets import PRESETS
+
+    if preset not in ("default", *PRESETS):
+        raise unknown_name("preset", preset, PRESETS)
+    folder = files("cubesep.pipeline") / "recipes"
+    own = folder / f"{preset}.yaml"
+    if own.is_file():
+        click.echo(own.read_text(encoding="utf-8"), nl=False)
+    else:
+        general = (folder / "default.yaml").read_text(encoding="utf-8")
+        click.echo(re.sub(r"(?m)^instrument: .*$", f"instrument: {preset}", general), nl=False)
 
 
 @main.command()

@@ -10,6 +10,7 @@ from scipy.optimize import minimize
 import cubesep
 from cubesep import NILC, Channel, Simulation
 from cubesep.errors import InputError
+from cubesep.formats.tables import TableFile, read_beam
 from cubesep.separators.confidence import Confidence, confidence_masks, local_power
 from cubesep.separators.nilc.cells import add_weighted, cell_centres, cell_sums
 from cubesep.separators.nilc.weights import ilc_weights
@@ -235,6 +236,39 @@ def test_adding_and_scaling_cubes_changes_their_maps_only():
     np.testing.assert_allclose(fitted.apply(inputs["cmb"] + noise)["maps"], apart, atol=1e-3)
     doubled = fitted.apply(2 * inputs["sky"])
     np.testing.assert_allclose(doubled["maps"], 2 * fitted.apply(inputs["sky"])["maps"], atol=1e-3)
+
+
+def test_temperature_is_the_same_with_or_without_polarization():
+    maps = small_maps()
+    alone = cleaned(maps, polarization=False)
+    assert (alone.sizes["stokes"], alone.sizes["mask_field"]) == (1, 1)
+    np.testing.assert_allclose(alone["maps"], cleaned(maps)["maps"][:, :1], atol=1e-4)
+    only_i = cubesep.sky_from_arrays({name: values[0] for name, values in maps.items()}, small_channels())
+    np.testing.assert_allclose(NILC().fit(small_inputs()["sky"]).apply(only_i)["maps"], alone["maps"], atol=1e-4)
+
+
+def test_the_papers_bands_and_measured_beams_plan_at_full_size(data, no_compute):
+    def beam(name):
+        hfi = f"BeamWf_HFI_R3.01/Bl_T_R3.01_fullsky_{name}x{name}.fits"
+        return read_beam(
+            TableFile(url=str(data / "planck_instrument" / (hfi if name >= "100" else "LFI_RIMO_R3.31.fits"))), name
+        )
+
+    channels = [one.changed(beam=beam(name), fwhm_arcmin=None) for name, one in cubesep.preset("planck2015").items()]
+    peaks = [0, 100, 200, 300, 400, 600, 800, 1000, 1400, 1800, 2200, 2800, 3400]
+    with no_compute():
+        sky = Simulation().sky(channels)
+        paper, default = (
+            NILC(fwhm_arcmin=5, **options).fit(sky, compute=False)
+            for options in ({"ell_peaks": peaks, "lmax": 4000}, {})
+        )
+    assert (paper.dataset.attrs["lmax"], default.dataset.attrs["lmax"], paper["weights"].sizes["band"]) == (
+        4000,
+        4000,
+        13,
+    )
+    last = paper["used"].sel(field="T").isel(band=-1)
+    assert last["channel"].values[last.values].tolist() == ["143", "217", "353", "545", "857"]
 
 
 def test_bad_options_are_one_line():

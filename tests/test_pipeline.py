@@ -17,6 +17,7 @@ import xarray as xr
 from astropy.io import fits
 
 import cubesep
+from cubesep.instrument.presets import PRESETS
 from cubesep.pipeline import files
 from cubesep.pipeline.recipe import load_recipe
 from tests.helpers import (
@@ -308,9 +309,10 @@ def test_odd_channel_names_stay_text_inside_the_store(tmp_path):
 
 
 def test_the_starting_recipes(tmp_path):
-    for preset in ("default", "planck2015", "wmap9"):
+    for preset in ("default", *PRESETS):
         (tmp_path / f"{preset}.yaml").write_text(command("init", preset).stdout)
-    assert "one_point_nilc" in command("run", tmp_path / "default.yaml", "--dry-run").stdout
+    for preset, channel in {"default": "857", "litebird": "402", "simons_observatory": "280"}.items():
+        assert f"sky_{channel}" in command("run", tmp_path / f"{preset}.yaml", "--dry-run").stdout
     planck = load_recipe(tmp_path / "planck2015.yaml")
     assert planck.channels["044"].maps.hr2.url.endswith("LFI_SkyMap_{channel}_1024_R2.01_full-ringhalf-2.fits")
     assert planck.separator("nilc")[0].confidence.t_threshold == 73.5
