@@ -14,6 +14,8 @@ _HOMES = {
     "NILC": "separators.nilc.separator",
     "Noise": "instrument.channel",
     "OnePoint": "stats.one_point",
+    "SEVEM": "separators.sevem.separator",
+    "SMICA": "separators.smica.separator",
     "Simulation": "sky.simulation",
     "ensemble_from_arrays": "cube.arrays",
     "export_fits": "formats.export",

@@ -10,8 +10,8 @@ import xarray as xr
 from cubesep.cube.schema import as_tree, channels_of
 from cubesep.errors import InputError, UnknownName, unknown_name
 from cubesep.instrument.channel import Noise
-from cubesep.separators.base import Solution
 from cubesep.separators.registry import SEPARATORS
+from cubesep.separators.solution import Solution
 from cubesep.sky.simulation import ENSEMBLES, Simulation
 from cubesep.store.intake_catalog import entries_of
 from cubesep.store.records import Entry, Run

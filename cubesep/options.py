@@ -56,6 +56,10 @@ class Options(BaseModel):
             return {key: value for key, value in values.items() if value is not None}
         return values
 
+    def over(self, defaults: Self) -> Self:
+        """These options, and `defaults` for those that are None."""
+        return self.model_copy(update={name: value for name, value in defaults if getattr(self, name) is None})
+
     @classmethod
     def parse(cls, values: Any, source: str, within: str = "", **context: Any) -> Self:
         """Validate outside input. The first fault becomes one line that names its key."""

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from cubesep.sphere.alm import filtered, multipole_block, white_alm
 from cubesep.sphere.gauss_grid import gauss_grid
 from cubesep.sphere.healpix import analyse, nested_to_ring, ring_to_nested, synthesize
-from cubesep.sphere.inpaint import fill_from_neighbours, is_footprint
+from cubesep.sphere.inpaint import Inpainter, is_footprint
 from cubesep.sphere.needlets import cosine_windows
 from cubesep.sphere.resample import downgrade_mask, pixel_means, resample
 from cubesep.sphere.windows import gaussian_beam, gaussian_transfer, half_power_fwhm, pixel_window, ratio
@@ -125,7 +125,7 @@ def test_holes_are_filled_smoothly_and_nothing_else_changes():
     observed[hp.query_disc(32, [1, 0, 0], np.radians(6))] = False
     maps = np.where(observed, true, np.nan)
     assert not is_footprint(observed)
-    fill_from_neighbours(maps, observed)
+    Inpainter(observed).fill(maps)
     np.testing.assert_array_equal(maps[:, observed], true[:, observed])
     assert np.abs(maps - true).max() < 1.5
     assert is_footprint(high_latitude(32))

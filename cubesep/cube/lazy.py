@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -128,6 +128,19 @@ def shared_value(value: Any) -> Any:
 def whole_block(array: da.Array) -> Any:
     """An array as one delayed value, still sharing its tasks with other users."""
     return array.rechunk(-1).to_delayed(optimize_graph=False).item()
+
+
+def lazy_variables(result: Any, sizes: Mapping[Any, int], **layout: tuple[str, Any]) -> dict[str, xr.Variable]:
+    """The arrays of a delayed mapping, given each one's dimensions (as "field ell") and type."""
+    variables = {}
+    for name, (dims, dtype) in layout.items():
+        shape = tuple(sizes[dim] for dim in dims.split())
+        variables[name] = xr.Variable(dims.split(), da.from_delayed(task(_entry, result, name, dtype), shape, dtype))
+    return variables
+
+
+def _entry(result: Mapping[str, Any], name: str, dtype: Any) -> np.ndarray:
+    return np.asarray(result[name], dtype)
 
 
 def lazy_mask(mask: Any, source: str) -> Any:

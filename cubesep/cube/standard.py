@@ -8,7 +8,7 @@ import numpy as np
 
 from cubesep.errors import InputError
 from cubesep.sphere.healpix import checked_nside, nested_to_ring
-from cubesep.sphere.inpaint import fill_from_neighbours, is_footprint
+from cubesep.sphere.inpaint import Inpainter, is_footprint
 
 _UNSEEN_SCALE = 1e29  # HEALPix marks missing pixels with −1.6375e30
 
@@ -38,7 +38,7 @@ def standardize(
     observed = np.array([np.isfinite(group).all(axis=0) for group in groups])
     for group, seen in zip(groups, observed, strict=True):
         if not seen.all() and not is_footprint(seen):
-            fill_from_neighbours(group, seen)
+            Inpainter(seen).fill(group)
     return maps, observed
 
 

@@ -107,7 +107,7 @@ class InputFiles:
 
     def _patterns(self, kind: str) -> dict[str, dict[str, MapFile]]:
         settings = {name: self._recipe.channels.get(name, ChannelSettings()) for name in self._channels}
-        patterns = {name: own.files(kind).over(self._recipe.files(kind)) for name, own in settings.items()}
+        patterns = {name: own.files(kind).by_split(self._recipe.files(kind)) for name, own in settings.items()}
         splits = {split for files in patterns.values() for split in files}
         for name, files in patterns.items():
             if lacking := sorted((splits | {"full"} if splits and kind != "noise" else splits) - set(files)):

@@ -54,7 +54,7 @@ class SplitFiles(Options):
     def _one_is_full(cls, value: Any) -> Any:
         return {"full": value} if _is_file(value) else value
 
-    def over(self, defaults: SplitFiles) -> dict[str, MapFile]:
+    def by_split(self, defaults: SplitFiles) -> dict[str, MapFile]:
         """These files, and `defaults` for the splits that they do not give."""
         files = {split: file for split in SPLITS if (file := getattr(self, split) or getattr(defaults, split))}
         for pair in PAIRS:

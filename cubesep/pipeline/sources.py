@@ -24,7 +24,7 @@ from cubesep.sphere.healpix import npix_of
 from cubesep.stats.base import check_paired
 from cubesep.store.records import digest
 
-_INGEST_VERSION = 1
+_INGEST_VERSION = 2
 _OF_A_SIMULATED_SKY = {
     "components",
     "templates",

@@ -2,117 +2,40 @@
 
 from __future__ import annotations
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import dask.array as da
 import numpy as np
 import xarray as xr
-from dask.distributed import futures_of, wait
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
-from cubesep.cube.lazy import harmonics, maps_of
-from cubesep.cube.schema import channels_of, common_frame, labels, leading_labels, map_cube, on_healpix, split_maps
-from cubesep.errors import InputError
-from cubesep.options import Nside, Options
-from cubesep.separators.resolution import FAINTEST_BEAM, Resolution, choose_resolution
-from cubesep.sphere.windows import cut_or_padded, ratio
-
-
-class Solution(ABC):
-    """A fitted method. `dataset` holds all of it as plain arrays, and is what a store keeps.
-
-    Every method's dataset has `transfer` (field, ell), `mask` (mask_field, cell), and `channel_lmax` (field, channel):
-    the last multipole that it reads of each channel, or −1.
-    """
-
-    def __init__(self, dataset: xr.Dataset, fitted: Mapping[tuple[str, ...], da.Array] | None = None) -> None:
-        self.dataset = dataset
-        # The fit has already cleaned its own sky. That result is kept under the Dask names of its inputs.
-        self._fitted = dict(fitted or {})
-
-    def __getitem__(self, name: str) -> xr.DataArray:
-        return self.dataset[name]
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__} with {self.dataset!r}"
-
-    @abstractmethod
-    def combine(self, alms: Sequence[da.Array], deconvolution: Sequence[np.ndarray]) -> da.Array:
-        """Cleaned harmonics (..., field, lm), through `transfer`, from each channel's harmonics and 1/transfer."""
-
-    def apply(self, maps: xr.DataTree) -> xr.Dataset:
-        """Clean a sky with its splits, or an ensemble. Lazy; a sky also gets the confidence mask."""
-        cubes = self._matching_cubes(maps)
-        first = next(iter(cubes.values()))
-        leading = leading_labels(first)
-        if list(leading) == ["split"]:
-            by_split = [{name: split_maps(cube, split) for name, cube in cubes.items()} for split in leading["split"]]
-            alm = da.stack([self.clean(one, cubes) for one in by_split])
-        else:
-            alm = self.clean({name: cube["maps"] for name, cube in cubes.items()}, cubes)
-        attrs = {name: self.dataset.attrs[name] for name in ("method", "fwhm_arcmin", "lmax")}
-        cleaned = maps_of(alm, self.dataset.attrs["nside"])
-        result = map_cube(cleaned, leading, self["transfer"].values, first.attrs["frame"], **attrs)
-        if "realization" in leading:
-            return result
-        return result.assign(mask=self["mask"].isel(mask_field=slice(min(2, alm.shape[-2]))))
-
-    def clean(self, maps: Mapping[str, xr.DataArray], cubes: Mapping[str, xr.Dataset]) -> da.Array:
-        """Cleaned harmonics of each channel's `maps`, which carry the transfer functions of its cube."""
-        alms, deconvolution = channel_harmonics(self["channel_lmax"], maps, cubes)
-        if (key := fitted_key(alms, deconvolution)) in self._fitted:
-            return self._fitted[key]
-        return self.combine(alms, deconvolution)
-
-    def persist(self) -> Solution:
-        """Run the fit, leaving its arrays in memory or on the cluster."""
-        lazy = [name for name, variable in self.dataset.data_vars.items() if variable.chunks]
-        arrays = da.core.persist(*(self[str(name)].data for name in lazy), *self._fitted.values())
-        if futures := futures_of(arrays):
-            for future in wait(futures).done:
-                if future.status != "finished":
-                    future.result()
-        variables = {name: self[str(name)].copy(data=array) for name, array in zip(lazy, arrays, strict=False)}
-        return type(self)(self.dataset.assign(variables), dict(zip(self._fitted, arrays[len(lazy) :], strict=True)))
-
-    def _matching_cubes(self, maps: xr.DataTree) -> dict[str, xr.Dataset]:
-        given = channels_of(maps)
-        cubes = {}
-        for name, freq in zip(self["channel"].values, self["freq_ghz"].values, strict=True):
-            if name not in given or not np.isclose(given[name].attrs["freq_ghz"], freq):
-                raise InputError(f"the solution needs channel {name} at {freq:g} GHz, which these maps lack")
-            cubes[name] = given[name]
-            if leading_labels(given[name]) != leading_labels(next(iter(cubes.values()))):
-                raise InputError(f"channels {next(iter(cubes))} and {name} must hold the same splits and realizations")
-        common_frame({"the solution": self.dataset.attrs["frame"], "the maps": given[name].attrs["frame"]})
-        return cubes
+from cubesep.cube.lazy import task, whole_block
+from cubesep.cube.schema import channels_of, labels, mask_fields, on_healpix
+from cubesep.cube.splits import half_difference, pairs_of
+from cubesep.errors import InputError, unknown_name
+from cubesep.options import Listed, Nside, Options
+from cubesep.separators.confidence import without_unobserved
+from cubesep.separators.resolution import Resolution, choose_resolution
+from cubesep.separators.solution import Solution
+from cubesep.sphere.healpix import npix_of
+from cubesep.sphere.resample import product_of_masks
 
 
-def channel_harmonics(
-    channel_lmax: xr.DataArray, maps: Mapping[str, xr.DataArray], cubes: Mapping[str, xr.Dataset]
-) -> tuple[list[da.Array], list[np.ndarray]]:
-    """Each channel's harmonics, as far as a method reads them, and the windows that undo its transfer function."""
-    polarized = any(one.sizes["stokes"] > 1 for one in maps.values())
-    alms, deconvolution = [], []
-    for name, limits in zip(channel_lmax["channel"].values, channel_lmax.values.T, strict=True):
-        fields = 3 if polarized and limits[1:].max(initial=-1) >= 0 else 1
-        if maps[name].sizes["stokes"] < fields:
-            raise InputError(f"channel {name} has no Q and U, but the solution uses them: give them, or only I in all")
-        lmax = int(limits.max())
-        transfer = cut_or_padded(cubes[name]["transfer"].values[:fields], lmax)
-        if any(row[2 : limit + 1].min() < FAINTEST_BEAM / 2 for row, limit in zip(transfer, limits, strict=False)):
-            raise InputError(
-                f"channel {name} must reach ℓ = {lmax} for this solution: give it the fitted Nside and beam"
-            )
-        alms.append(harmonics(maps[name], lmax, fields, f"channel {name}"))
-        deconvolution.append(ratio(np.ones(1), transfer))
-    return alms, deconvolution
+def _rising(ells: tuple[int, int]) -> tuple[int, int]:
+    if not 0 <= ells[0] < ells[1]:
+        raise ValueError("give the last multipole that is removed and the first that is kept whole, as in [20, 40]")
+    return ells
 
 
-def fitted_key(alms: Sequence[da.Array], deconvolution: Sequence[np.ndarray]) -> tuple[str, ...]:
-    return (*(alm.name for alm in alms), da.core.tokenize(deconvolution))
+HighPass = Annotated[tuple[int, int], Listed, AfterValidator(_rising)]
+
+
+def array_option() -> Any:
+    """An option that is a map or a table in Python, and a file in a recipe."""
+    return Field(None, exclude=True, repr=False)
 
 
 class Separator(Options, ABC):
@@ -121,12 +44,15 @@ class Separator(Options, ABC):
     method: ClassVar[str]
     version: ClassVar[int]  # raised whenever the same input would give a different result
     solution_type: ClassVar[type[Solution]]
+    files: ClassVar[Mapping[str, str]] = {"fit_mask": "mask"}  # the array options, and what kind of file each is
 
+    channels: Annotated[tuple[str, ...], Listed] | None = None
     nside: Nside | None = None
     fwhm_arcmin: float | None = Field(None, ge=0)
     lmax: int | None = Field(None, ge=2)
     polarization: bool = True
-    fit_mask: Any = Field(None, exclude=True, repr=False)
+    high_pass: HighPass | None = None
+    fit_mask: Any = array_option()
 
     @abstractmethod
     def build(self, cubes: Mapping[str, xr.Dataset], resolution: Resolution, fields: int) -> Solution:
@@ -134,7 +60,12 @@ class Separator(Options, ABC):
 
     def fit(self, sky: xr.DataTree, *, compute: bool = True) -> Solution:
         """Fit the full-mission maps of a sky. With `compute=False` the graph is returned unrun."""
-        cubes = dict(sorted(channels_of(sky).items(), key=lambda item: (item[1].attrs["freq_ghz"], item[0])))
+        given = channels_of(sky)
+        check_known(self.channels or (), given)
+        cubes = {
+            name: given[name]
+            for name in sorted(self.channels or given, key=lambda name: (given[name].attrs["freq_ghz"], name))
+        }
         if any("realization" in cube.dims for cube in cubes.values()):
             raise InputError("fit takes one sky, not an ensemble: pick a realization with isel, or use apply")
         if len({cube.attrs["freq_ghz"] for cube in cubes.values()}) < 2:
@@ -148,17 +79,62 @@ class Separator(Options, ABC):
                 f"add another frequency, or set {self.method}'s polarization: false"
             )
         fields = 3 if polarized else 1
-        solution = self.build(cubes, choose_resolution(cubes, fields, self.nside, self.fwhm_arcmin, self.lmax), fields)
-        return solution.persist() if compute else solution
+        resolution = choose_resolution(cubes, fields, self.nside, self.fwhm_arcmin, self.lmax)
+        if self.high_pass and self.high_pass[1] > resolution.lmax:
+            raise InputError(
+                f"high_pass ends at ℓ = {self.high_pass[1]}, beyond the output's ℓmax of {resolution.lmax}"
+            )
+        solution = self.build(cubes, resolution._replace(high_pass=self.high_pass or ()), fields)
+        if compute:
+            solution = solution.persist()
+            if note := solution.summary():
+                warnings.warn(f"{self.method}: {note}", stacklevel=2)
+        return solution
 
     def described(self, dataset: xr.Dataset, cubes: Mapping[str, xr.Dataset], resolution: Resolution) -> xr.Dataset:
         """Add the coordinates and attributes that every solution has."""
         freq = [cubes[name].attrs["freq_ghz"] for name in dataset["channel"].values]
         dataset = dataset.assign_coords(freq_ghz=("channel", freq), ell=np.arange(resolution.lmax + 1))
+        dataset = dataset.assign_coords(mask_field=labels(mask_fields(dataset.sizes["field"])))
         dataset["transfer"] = (("field", "ell"), resolution.transfer[: dataset.sizes["field"]])
-        return dataset.assign_attrs(method=self.method, options=self.model_dump_json(), **resolution._asdict())
+        attrs = {**resolution._asdict(), "high_pass": list(resolution.high_pass)}
+        return dataset.assign_attrs(method=self.method, options=self.model_dump_json(), **attrs)
 
 
-def with_mask(dataset: xr.Dataset, mask: da.Array, frame: str) -> xr.Dataset:
-    dataset = dataset.assign_coords(mask_field=labels("TP"[: len(mask)]))
-    return on_healpix(dataset.assign(mask=(("mask_field", "cell"), mask)), frame)
+def check_known(names: Sequence[str], channels: Mapping[str, Any]) -> None:
+    for name in names:
+        if name not in channels:
+            raise unknown_name("channel", name, channels)
+
+
+def observed_pixels(cubes: Mapping[str, xr.Dataset]) -> list[Any]:
+    """Each channel's delayed `observed` (split, mask_field, cell), with the full mission first."""
+
+    def flags(cube: xr.Dataset) -> Any:
+        if "split" not in cube.dims:
+            return cube["observed"].data[None] != 0
+        return cube["observed"].sel(split=sorted(cube["split"].values, key=lambda split: split != "full")).data != 0
+
+    return [whole_block(da.asarray(flags(cube))) for cube in cubes.values() if "observed" in cube]
+
+
+def fit_weight(observed: Sequence[np.ndarray], fit_mask: np.ndarray | None, mask_field: int) -> np.ndarray | None:
+    """How much each pixel counts in a fit; None if all count alike."""
+    factors = [seen[0, mask_field] for seen in observed if mask_field < seen.shape[1] and not seen[0, mask_field].all()]
+    return product_of_masks([*factors, fit_mask])
+
+
+def cleaned_noise(solution: Solution, cubes: Mapping[str, xr.Dataset]) -> Any:
+    """The delayed harmonics of the best half-difference through a solution; None if the sky has no splits."""
+    pairs = [pair for pair in pairs_of(next(iter(cubes.values()))) if all(pair in pairs_of(c) for c in cubes.values())]
+    if not pairs:
+        return None
+    return whole_block(solution.clean({name: half_difference(cube, pairs[0]) for name, cube in cubes.items()}, cubes))
+
+
+def with_mask(dataset: xr.Dataset, masks: Any, cubes: Mapping[str, xr.Dataset]) -> xr.Dataset:
+    """Add the delayed confidence masks (mask_field, cell), less the pixels that any channel lacks."""
+    nside = dataset.attrs["nside"]
+    kept = task(without_unobserved, masks, observed_pixels(cubes), nside)
+    mask = da.from_delayed(kept, (dataset.sizes["mask_field"], npix_of(nside)), bool)
+    return on_healpix(dataset.assign(mask=(("mask_field", "cell"), mask)), next(iter(cubes.values())).attrs["frame"])

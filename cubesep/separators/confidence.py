@@ -36,9 +36,12 @@ class Confidence(Options):
 
 
 def confidence_masks(
-    cleaned: np.ndarray, noise: np.ndarray | None, options: Confidence, fwhm_arcmin: float, nside: int
+    cleaned: np.ndarray, noise: np.ndarray | None, options: Confidence, fwhm_arcmin: float, nside: int, first: int = 0
 ) -> np.ndarray:
-    """Masks (mask_field, cell) from the harmonics of a cleaned sky and, if there is one, of its half-difference."""
+    """Masks (mask_field, cell) from the harmonics of a cleaned sky and, if there is one, of its half-difference.
+
+    With `first` = 1, that of P alone.
+    """
     lmax = lmax_of(cleaned.shape[-1])
     scale = max(fwhm_arcmin, _PEAK_TIMES_FWHM / (0.6 * lmax))  # the beam, unless the band limit is coarser
 
@@ -54,7 +57,7 @@ def confidence_masks(
         steps.append((slice(1, 3), p_window, smoothing(options.p_smoothing_arcmin, 42), options.p_threshold))
 
     masks = []
-    for rows, window, smoothing_arcmin, threshold in steps:
+    for rows, window, smoothing_arcmin, threshold in steps[first:]:
         power = total = local_power(cleaned[rows], window, smoothing_arcmin)
         if noise is not None:
             power = total - local_power(noise[rows], window, smoothing_arcmin)

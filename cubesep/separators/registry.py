@@ -4,5 +4,7 @@ from __future__ import annotations
 
 from cubesep.separators.base import Separator
 from cubesep.separators.nilc.separator import NILC
+from cubesep.separators.sevem.separator import SEVEM
+from cubesep.separators.smica.separator import SMICA
 
-SEPARATORS: dict[str, type[Separator]] = {separator.method: separator for separator in (NILC,)}
+SEPARATORS: dict[str, type[Separator]] = {separator.method: separator for separator in (NILC, SEVEM, SMICA)}

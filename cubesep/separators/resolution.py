@@ -11,7 +11,7 @@ import xarray as xr
 
 from cubesep.errors import InputError
 from cubesep.sphere.healpix import pixel_arcmin
-from cubesep.sphere.windows import cut_or_padded, gaussian_transfer, last_above
+from cubesep.sphere.windows import cut_or_padded, gaussian_transfer, high_pass, last_above
 from cubesep.theory.spectra import fiducial_spectra
 
 FAINTEST_BEAM = 1e-4  # below this, a channel holds more rounding error than sky
@@ -27,14 +27,25 @@ class Resolution(NamedTuple):
     nside: int
     fwhm_arcmin: float
     lmax: int
+    high_pass: tuple[int, ...] = ()
+
+    @property
+    def unfiltered(self) -> np.ndarray:
+        """The beam and pixel window. A sky's monopole and dipole are not the CMB's, so they are left out."""
+        return gaussian_transfer(self.fwhm_arcmin, self.nside, self.lmax) * (np.arange(self.lmax + 1) >= 2)
 
     @property
     def transfer(self) -> np.ndarray:
-        """What the output carries. A sky's monopole and dipole are not the CMB's, so they are left out."""
-        return gaussian_transfer(self.fwhm_arcmin, self.nside, self.lmax) * (np.arange(self.lmax + 1) >= 2)
+        """What the output carries."""
+        return self.unfiltered * high_pass(self.high_pass, self.lmax)
+
+    @classmethod
+    def of(cls, solution: xr.Dataset) -> Resolution:
+        *rest, ells = (solution.attrs[name] for name in cls._fields)
+        return cls(*rest, tuple(ells))  # type: ignore[call-arg, misc]
 
 
-def _cmb_channels(cubes: Mapping[str, xr.Dataset], field: int) -> dict[str, xr.Dataset]:
+def cmb_channels(cubes: Mapping[str, xr.Dataset], field: int) -> dict[str, xr.Dataset]:
     """Those near the foreground minimum, or else the nearest. The others only help to clean them."""
     held = {name: cube for name, cube in cubes.items() if field < cube.sizes["field"]}
     nearest = min(held, key=lambda name: abs(math.log(held[name].attrs["freq_ghz"] / 100)))
@@ -47,7 +58,7 @@ def _cmb_channels(cubes: Mapping[str, xr.Dataset], field: int) -> dict[str, xr.D
 
 def _usable_transfers(cubes: Mapping[str, xr.Dataset], field: int) -> tuple[np.ndarray, np.ndarray]:
     """Each channel's transfer function as far as it is well sampled, and the best of the CMB channels'."""
-    cmb = _cmb_channels(cubes, field)
+    cmb = cmb_channels(cubes, field)
     finest = max(cube.attrs["nside"] for cube in cmb.values())
     transfers = np.zeros((len(cubes), 3 * finest))
     for row, cube in zip(transfers, cubes.values(), strict=True):
@@ -58,10 +69,10 @@ def _usable_transfers(cubes: Mapping[str, xr.Dataset], field: int) -> tuple[np.n
     return transfers, transfers[[name in cmb for name in cubes]].max(axis=0)
 
 
-def channel_reach(cubes: Mapping[str, xr.Dataset], field: int) -> np.ndarray:
+def channel_reach(cubes: Mapping[str, xr.Dataset], field: int, faintest: float = _FAINTEST_RELATIVE_BEAM) -> np.ndarray:
     """The last multipole at which each channel's beam can safely be undone, or −1 if it lacks the field."""
     transfers, best = _usable_transfers(cubes, field)
-    floor = np.maximum(FAINTEST_BEAM, _FAINTEST_RELATIVE_BEAM * best)
+    floor = np.maximum(FAINTEST_BEAM, faintest * best)
     return np.array([last_above(row, floor) if row.any() else -1 for row in transfers])
 
 
@@ -69,7 +80,7 @@ def choose_resolution(
     cubes: Mapping[str, xr.Dataset], fields: int, nside: int | None, fwhm_arcmin: float | None, lmax: int | None
 ) -> Resolution:
     """What the user has not chosen follows from the CMB channels, however sharp the others are."""
-    cmb = _cmb_channels(cubes, 0).values()
+    cmb = cmb_channels(cubes, 0).values()
     native = max(cube.attrs["nside"] for cube in cmb)
     nside = nside or native
     sampled = min(nside, native)

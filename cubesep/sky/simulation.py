@@ -129,9 +129,11 @@ class Simulation(Options):
             raise unknown_name("component", name, self.component_names)
         seeing = self._observers(channels, noise)
         if name == "noise":
-            return as_tree(one.cube(self._noise(one, [[_FIDUCIAL]])[0], split=one.splits) for one in seeing)
-        signals = self._signals([name], seeing, templates)
-        return as_tree(one.cube(signal[None], split=["full"]) for one, signal in zip(seeing, signals, strict=True))
+            cubes = [one.cube(self._noise(one, [[_FIDUCIAL]])[0], split=one.splits) for one in seeing]
+        else:
+            signals = self._signals([name], seeing, templates)
+            cubes = [one.cube(signal[None], split=["full"]) for one, signal in zip(seeing, signals, strict=True)]
+        return as_tree(cube.assign_attrs(component=name) for cube in cubes)
 
     def monte_carlo(
         self,

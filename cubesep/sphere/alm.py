@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numba
 import numpy as np
@@ -43,6 +44,16 @@ def filtered(alm: np.ndarray, window: np.ndarray) -> np.ndarray:
     for index in np.ndindex(alm.shape[:-1]):
         add_filtered(out[index], alm[index], windows[index])
     return out
+
+
+def filtered_sum(alms: Sequence[np.ndarray], windows: Sequence[np.ndarray], lmax: int) -> np.ndarray:
+    """Σ `window[field, ℓ] * alm[field, ℓm]` over harmonics that may differ in band limit."""
+    total = np.zeros((len(windows[0]), alm_size(lmax)), np.complex64)
+    for alm, window in zip(alms, windows, strict=True):
+        for out, row, factor in zip(total, alm, window, strict=True):
+            if factor.any():
+                add_filtered(out, row, factor)
+    return total
 
 
 def multipole_block(alm: np.ndarray, ell: int) -> np.ndarray:

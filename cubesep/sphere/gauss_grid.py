@@ -39,16 +39,18 @@ class GaussGrid:
         return values
 
     def analyse(self, values: np.ndarray, lmax: int) -> np.ndarray:
-        """Harmonics (lm) of one scalar field (theta, phi)."""
+        """Harmonics (lm) of one scalar field (theta, phi), or E and B (2, lm) of Q and U (2, theta, phi)."""
+        rows = values.reshape(-1, self.theta.size * self.nphi)
         with share_of_cores(lmax) as threads:
-            return ducc0.sht.adjoint_synthesis(
-                map=values.reshape(1, -1),
+            alm = ducc0.sht.adjoint_synthesis(
+                map=rows,
                 lmax=lmax,
-                spin=0,
+                spin=2 * (len(rows) - 1),
                 ringfactor=self.cell_area,
                 nthreads=threads,
                 **self.rings(),
-            )[0]
+            )
+        return alm.reshape(*values.shape[:-2], -1)
 
     def sample(self, healpix_map: np.ndarray) -> np.ndarray:
         """The value of the HEALPix pixel under each grid point."""

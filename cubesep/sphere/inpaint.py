@@ -1,13 +1,15 @@
-"""Filling missing pixels."""
+"""Filling pixels from their neighbours."""
 
 from __future__ import annotations
 
+import numba
 import numpy as np
 
 from cubesep.sphere.healpix import nside_of, ring_base
 from cubesep.sphere.resample import pixel_means
 
-_RELAXATION_STEPS = 20
+_SWEEPS = 10
+_OVER_RELAXATION = 1.4
 _FOOTPRINT_NSIDE = 8
 
 
@@ -17,27 +19,57 @@ def is_footprint(observed: np.ndarray) -> bool:
     return bool(observed.mean() < 0.5 or pixel_means(observed, patches).min() == 0)
 
 
-def fill_from_neighbours(maps: np.ndarray, observed: np.ndarray) -> None:
-    """Fill the other pixels of maps (stokes, cell) in place: inward from each hole's edge, then by diffusion."""
-    holes = np.flatnonzero(~observed)
-    neighbours = ring_base(nside_of(observed.size)).neighbors(holes)
-    exists = neighbours >= 0
-    known = observed.copy()
-    maps[:, holes] = 0
-    waiting = np.arange(holes.size)
-    while waiting.size and known.any():
-        usable = exists[waiting] & known[neighbours[waiting]]
-        reached = usable.any(axis=1)
-        edge = waiting[reached]
-        maps[:, holes[edge]] = _mean_where(maps, neighbours[edge], usable[reached])
-        known[holes[edge]] = True
-        waiting = waiting[~reached]
-    # Lone pixels have converged already.
-    wide = (exists & ~observed[neighbours]).any(axis=1)
-    holes, neighbours, exists = holes[wide], neighbours[wide], exists[wide]
-    for _ in range(_RELAXATION_STEPS):
-        maps[:, holes] = _mean_where(maps, neighbours, exists)
+class Inpainter:
+    """A linear fill of the pixels outside a mask: inward from each hole's edge, then by diffusion."""
+
+    def __init__(self, kept: np.ndarray) -> None:
+        holes = np.flatnonzero(~kept)
+        neighbours = ring_base(nside_of(kept.size)).neighbors(holes)
+        neighbours = np.where(neighbours < 0, neighbours.max(axis=1, keepdims=True), neighbours)
+        # The work is done on a compact copy: the holes, then their rim.
+        rim = np.unique(neighbours[kept[neighbours]])
+        place = np.empty(kept.size, np.int32)
+        self._pixels = np.concatenate([holes, rim])
+        place[self._pixels] = np.arange(self._pixels.size)
+        self._neighbours = place[neighbours]
+        self._depth = _depths(self._neighbours, self._pixels.size)
+        self._order = np.argsort(self._depth[: holes.size], kind="stable").astype(np.int32)
+
+    def fill(self, maps: np.ndarray) -> None:
+        """Change maps (..., cell) in place."""
+        for index in np.ndindex(maps.shape[:-1]) if self._order.size else ():
+            values = maps[index][self._pixels].astype(np.float64)
+            _diffuse(values, self._neighbours, self._depth, self._order)
+            maps[index][self._pixels[: self._order.size]] = values[: self._order.size]
 
 
-def _mean_where(maps: np.ndarray, neighbours: np.ndarray, usable: np.ndarray) -> np.ndarray:
-    return (maps[:, neighbours] * usable).sum(axis=-1) / usable.sum(axis=-1)
+@numba.njit(nogil=True, cache=True)
+def _depths(neighbours: np.ndarray, size: int) -> np.ndarray:
+    """How many steps each pixel lies from the rim."""
+    holes = len(neighbours)
+    depth, queue, end = np.zeros(size, np.int32), np.empty(holes, np.int32), 0
+    for hole in range(holes):
+        if neighbours[hole].max() >= holes:
+            depth[hole], queue[end], end = 1, hole, end + 1
+    for position in range(holes):
+        if position < end:
+            for other in neighbours[queue[position]]:
+                if other < holes and not depth[other]:
+                    depth[other], queue[end], end = depth[queue[position]] + 1, other, end + 1
+    return depth
+
+
+@numba.njit(nogil=True, cache=True)
+def _diffuse(values: np.ndarray, neighbours: np.ndarray, depth: np.ndarray, order: np.ndarray) -> None:
+    for hole in order:
+        total, count = 0.0, 0
+        for k in range(8):
+            if depth[neighbours[hole, k]] < depth[hole]:
+                total, count = total + values[neighbours[hole, k]], count + 1
+        values[hole] = total / max(count, 1)
+    for _ in range(_SWEEPS):
+        for hole in range(len(neighbours)):
+            total = 0.0
+            for k in range(8):
+                total += values[neighbours[hole, k]]
+            values[hole] += _OVER_RELAXATION * (total / 8 - values[hole])

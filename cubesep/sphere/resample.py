@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Iterable
+
 import numpy as np
 
 from cubesep.sphere.alm import filtered
@@ -26,6 +29,13 @@ def pixel_means(values: np.ndarray, nside: int) -> np.ndarray:
         return nested_to_ring(np.repeat(nested, (nside // native) ** 2, axis=-1)).astype(np.float32)
     children = nested.reshape(*values.shape[:-1], -1, (native // nside) ** 2)
     return nested_to_ring(children.mean(axis=-1, dtype=np.float32))
+
+
+def product_of_masks(masks: Iterable[np.ndarray | None]) -> np.ndarray | None:
+    """At the finest of their resolutions; None if none is given."""
+    given = [mask for mask in masks if mask is not None]
+    nside = max((nside_of(mask.size) for mask in given), default=0)
+    return functools.reduce(np.multiply, (pixel_means(mask, nside) for mask in given)) if given else None
 
 
 def wholly_inside(mask: np.ndarray, nside: int) -> np.ndarray:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import cache
 
 import ducc0
@@ -21,6 +22,18 @@ def gaussian_beam(fwhm_arcmin: float, lmax: int) -> np.ndarray:
     ell = np.arange(lmax + 1.0)
     exponent = np.maximum(ell * (ell + 1) - np.array([[0], [4], [4]]), 0)
     return np.exp(-0.5 * exponent * sigma_radians(fwhm_arcmin) ** 2)
+
+
+def high_pass(ells: Sequence[int], lmax: int) -> np.ndarray:
+    """Eq. 2 on E and B, rising between two multipoles; all ones if there are none."""
+    window = np.ones((3, lmax + 1))
+    if len(ells):
+        window[1:] = cosine_rise(ells[0], ells[1], lmax)
+    return window
+
+
+def cosine_rise(start: float, end: float, lmax: int) -> np.ndarray:
+    return np.sin(np.pi / 2 * np.clip((np.arange(lmax + 1) - start) / (end - start), 0, 1)) ** 2
 
 
 def half_power_fwhm(beam: np.ndarray) -> float:

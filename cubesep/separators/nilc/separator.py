@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -13,21 +12,19 @@ import xarray as xr
 from pydantic import Field, field_validator
 
 from cubesep.cube.lazy import lazy_mask, shared_value, task, whole_block
-from cubesep.cube.schema import FIELDS, labels, mask_fields, split_maps
-from cubesep.cube.splits import half_difference, pairs_of
+from cubesep.cube.schema import FIELDS, labels
 from cubesep.errors import InputError
 from cubesep.options import Listed
-from cubesep.separators.base import Separator, Solution, channel_harmonics, fitted_key, with_mask
-from cubesep.separators.confidence import Confidence, confidence_masks, without_unobserved
+from cubesep.separators.base import Separator, cleaned_noise, fit_weight, observed_pixels, with_mask
+from cubesep.separators.confidence import Confidence, confidence_masks
 from cubesep.separators.nilc.bands import cell_rows, default_peaks, domain_modes, domain_sigma
 from cubesep.separators.nilc.cells import cell_centres
 from cubesep.separators.nilc.solution import Layout, NILCSolution, layout_of
 from cubesep.separators.nilc.weights import PRIOR_LIMITS, BandFit, cleaned_spectrum, fit_band
 from cubesep.separators.resolution import FAINTEST_BEAM, Resolution, channel_reach
+from cubesep.separators.solution import Solution, channel_harmonics, fitted_key, full_maps
 from cubesep.sphere.alm import alm_size
-from cubesep.sphere.healpix import npix_of, nside_of
 from cubesep.sphere.needlets import band_limit, cosine_windows
-from cubesep.sphere.resample import pixel_means
 from cubesep.sphere.windows import gaussian_beam, sigma_radians
 from cubesep.theory.spectra import fiducial_spectra
 
@@ -68,22 +65,13 @@ class NILC(Separator):
     def build(self, cubes: Mapping[str, xr.Dataset], resolution: Resolution, fields: int) -> Solution:
         dataset = self.described(self._bands(cubes, resolution.lmax, fields), cubes, resolution)
         cubes = {name: cubes[name] for name in dataset["channel"].values}
-        full = {name: split_maps(cube) for name, cube in cubes.items()}
-        alms, deconvolution = channel_harmonics(dataset["channel_lmax"], full, cubes)
-        observed = [whole_block(da.asarray(_observed(cube))) for cube in cubes.values() if "observed" in cube]
-        dataset, cleaned = self._with_weights(dataset, alms, layout_of(dataset, deconvolution), observed)
-
-        noise = None
-        if pairs := [p for p in pairs_of(next(iter(cubes.values()))) if all(p in pairs_of(c) for c in cubes.values())]:
-            differences = {name: half_difference(cube, pairs[0]) for name, cube in cubes.items()}
-            noise = whole_block(NILCSolution(dataset).clean(differences, cubes))
-        nside = resolution.nside
-        masks = task(confidence_masks, whole_block(cleaned), noise, self.confidence, resolution.fwhm_arcmin, nside)
-        mask = da.from_delayed(
-            task(without_unobserved, masks, observed, nside), (len(mask_fields(fields)), npix_of(nside)), bool
+        alms, deconvolution = channel_harmonics(dataset["channel_lmax"], full_maps(cubes), cubes)
+        dataset, cleaned = self._with_weights(dataset, alms, layout_of(dataset, deconvolution), observed_pixels(cubes))
+        noise = cleaned_noise(NILCSolution(dataset), cubes)
+        masks = task(
+            confidence_masks, whole_block(cleaned), noise, self.confidence, resolution.fwhm_arcmin, resolution.nside
         )
-        frame = next(iter(cubes.values())).attrs["frame"]
-        return NILCSolution(with_mask(dataset, mask, frame), {fitted_key(alms, deconvolution): cleaned})
+        return NILCSolution(with_mask(dataset, masks, cubes), {fitted_key(alms, deconvolution): cleaned})
 
     def _bands(self, cubes: Mapping[str, xr.Dataset], lmax: int, fields: int) -> xr.Dataset:
         """The windows, and the channels whose beams reach the end of each."""
@@ -119,7 +107,7 @@ class NILC(Separator):
         beam = None if self.pooled else gaussian_beam(dataset.attrs["fwhm_arcmin"], lmax)[:fields]
         scale = task(_scale, shared, channels, dataset["channel"].values.tolist(), beam)
         fit_weights = [
-            task(_fit_weight, observed, lazy_mask(self.fit_mask, "fit_mask"), row) for row in range(min(2, fields))
+            task(fit_weight, observed, lazy_mask(self.fit_mask, "fit_mask"), row) for row in range(min(2, fields))
         ]
         fits = [
             [
@@ -155,24 +143,6 @@ class NILC(Separator):
         )
         cleaned = task(Layout.joined, shared, [[task(getattr, fit, "cleaned") for fit in row] for row in fits], scale)
         return dataset, da.from_delayed(cleaned, (fields, alm_size(lmax)), np.complex64)
-
-
-def _observed(cube: xr.Dataset) -> Any:
-    """(split, mask_field, cell), with the full mission first."""
-    if "split" not in cube.dims:
-        return cube["observed"].data[None] != 0
-    return cube["observed"].sel(split=sorted(cube["split"].values, key=lambda split: split != "full")).data != 0
-
-
-def _fit_weight(observed: Sequence[np.ndarray], fit_mask: np.ndarray | None, mask_field: int) -> np.ndarray | None:
-    """How much each pixel counts in the covariances; None if all count alike."""
-    factors = [seen[0, mask_field] for seen in observed if mask_field < seen.shape[1] and not seen[0, mask_field].all()]
-    if fit_mask is not None:
-        factors.append(fit_mask)
-    if not factors:
-        return None
-    nside = max(nside_of(factor.size) for factor in factors)
-    return math.prod(pixel_means(factor, nside) for factor in factors)  # type: ignore[return-value]
 
 
 def _scale(layout: Layout, alms: Sequence[np.ndarray], names: Sequence[str], beam: np.ndarray | None) -> np.ndarray:

@@ -9,9 +9,9 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 
-from cubesep.cube.lazy import map_rows, shared_value, task, whole_block
-from cubesep.separators.base import Solution
+from cubesep.cube.lazy import shared_value, task, whole_block
 from cubesep.separators.nilc.bands import Channels, clean_band
+from cubesep.separators.solution import Solution
 from cubesep.sphere.alm import add_filtered, alm_size
 from cubesep.sphere.windows import ratio
 
@@ -55,8 +55,7 @@ class NILCSolution(Solution):
         weights, scale = da.asarray(self["weights"].data), da.asarray(self["scale"].data)
         shared = shared_value(layout)
         if alms[0].ndim > 2:
-            whole = task(_bundle, shared, whole_block(weights), whole_block(scale))
-            return map_rows(_clean_batch, shape, np.complex64, *alms, whole)
+            return self.for_each_sky(_clean_sky, alms, task(tuple, [shared, whole_block(weights), whole_block(scale)]))
 
         channels, scale = [whole_block(alm) for alm in alms], whole_block(scale)
         band_weights = weights.rechunk((1, 1, -1, -1, -1)).to_delayed(optimize_graph=False)[..., 0, 0, 0]
@@ -71,22 +70,14 @@ def layout_of(dataset: xr.Dataset, deconvolution: Sequence[np.ndarray]) -> Layou
     return Layout(dataset["window"].values, dataset["used"].values, deconvolution, dataset["transfer"].values)
 
 
-def _bundle(*values: object) -> tuple[object, ...]:
-    return values
-
-
 def _clean_one_band(
     layout: Layout, alms: Sequence[np.ndarray], weights: np.ndarray, scale: np.ndarray, field: int, band: int
 ) -> np.ndarray:
     return layout.clean_band(alms, weights[0, 0], scale, field, band)
 
 
-def _clean_batch(*arguments: np.ndarray) -> np.ndarray:
-    *alms, (layout, weights, scale) = arguments
-    leading, fields = alms[0].shape[:-2], max(alm.shape[-2] for alm in alms)
-    skies = []
-    for index in np.ndindex(leading):
-        sky = [alm[index] for alm in alms]
-        bands = [[layout.clean_band(sky, w, scale, f, b) for b, w in enumerate(weights[f])] for f in range(fields)]
-        skies.append(layout.joined(bands, scale))
-    return np.reshape(skies, (*leading, fields, -1))
+def _clean_sky(frozen: tuple[Layout, np.ndarray, np.ndarray], alms: Sequence[np.ndarray]) -> np.ndarray:
+    layout, weights, scale = frozen
+    fields = range(max(map(len, alms)))
+    bands = [[layout.clean_band(alms, w, scale, f, b) for b, w in enumerate(weights[f])] for f in fields]
+    return layout.joined(bands, scale)

@@ -1,0 +1,113 @@
+"""Spectral covariances of channels on the fainter part of the sky (Eq. 17)."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numba
+import numpy as np
+
+from cubesep.errors import InputError
+from cubesep.sphere.alm import filtered, lmax_of
+from cubesep.sphere.gauss_grid import GaussGrid, gauss_grid
+from cubesep.sphere.healpix import analyse, nside_of, synthesize
+from cubesep.sphere.resample import pixel_means
+from cubesep.sphere.windows import cut_or_padded, gaussian_beam, ratio, sigma_radians
+
+_FINEST_MASK_NSIDE = 256
+
+
+def fwhm_within(lmax: int) -> float:
+    """The narrowest Gaussian, in arcminutes, that a band limit does not make ring."""
+    return 4 / lmax / sigma_radians(1)
+
+
+def fainter_share(alms: Sequence[np.ndarray], deconvolution: Sequence[np.ndarray], fwhm_arcmin: float) -> np.ndarray:
+    """For each pixel, the share of the sky whose foregrounds are fainter, from harmonics of T, or of E and B.
+
+    Channels come in order of frequency. The two at each end trace synchrotron and dust, in a difference with no CMB.
+    """
+    shares = []
+    nside = min(_FINEST_MASK_NSIDE, 1 << int(2 / sigma_radians(fwhm_arcmin)).bit_length())
+    for pair in ((0, 1), (-1, -2)):
+        lmax = min(2 * nside, *(deconvolution[c].shape[1] - 1 for c in pair))
+        beam = gaussian_beam(max(fwhm_arcmin, fwhm_within(lmax)), lmax)[0] * (np.arange(lmax + 1) >= 2)
+        first, second = (filtered(alms[c], beam * deconvolution[c][:, : lmax + 1]) for c in pair)
+        maps = synthesize(first - second, nside)
+        shares.append(ranks(((maps - np.median(maps, axis=1, keepdims=True)) ** 2).sum(axis=0)))
+    return ranks(np.maximum(*shares))
+
+
+def ranks(values: np.ndarray) -> np.ndarray:
+    ranks = np.empty(values.size, np.float32)
+    ranks[np.argsort(values)] = (np.arange(values.size) + 0.5) / values.size
+    return ranks
+
+
+def smoothed(values: np.ndarray, fwhm_arcmin: float, grid: GaussGrid) -> np.ndarray:
+    """A HEALPix map of weights, smoothed, on a grid."""
+    nside = min(max(nside_of(values.size), 8), 1 << int(2 / sigma_radians(fwhm_arcmin)).bit_length())
+    lmax = min(3 * nside // 2, grid.theta.size - 1)
+    beam = gaussian_beam(max(fwhm_arcmin, fwhm_within(lmax)), lmax)[0]
+    return grid.synthesize(filtered(analyse(pixel_means(values, nside)[None], lmax), beam))[0]
+
+
+def apodized(mask: np.ndarray | None, fwhm_arcmin: float, grid: GaussGrid) -> np.ndarray:
+    """Weights on a grid that rise smoothly from zero at the edge of a HEALPix mask, and are zero within small holes."""
+    if mask is None or mask.min() == mask.max() > 0:
+        return np.ones(grid.shape, np.float32)
+    rise = np.clip(2 * smoothed(mask > 0, fwhm_arcmin, grid) - 1, 0, 1)
+    return rise * rise * (3 - 2 * rise) * grid.sample(mask.astype(np.float32))
+
+
+def flattening(deconvolution: Sequence[np.ndarray], lmax: int) -> np.ndarray:
+    """A window (ell) under which the sky's power is about level: in T, or if the rows are E and B, in those."""
+    sharpest = np.max([cut_or_padded(ratio(np.ones(1), window[0]), lmax) for window in deconvolution], axis=0)
+    ell = np.arange(lmax + 1)
+    return sharpest * (ell + 0.5) ** (1 / len(deconvolution[0])) * (ell >= 2)
+
+
+def masked(alm: np.ndarray, deconvolution: np.ndarray, common: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Harmonics (field, lm) of each field, as a scalar map through the `common` window, times `weights` (D.2)."""
+    window = deconvolution * common[: deconvolution.shape[1]]
+    lmax = len(weights) - 1
+    if weights.min() == 1:
+        return filtered(alm, cut_or_padded(window, lmax))
+    grid, scale = gauss_grid(lmax), max(sky_mean(weights**2), 1e-30) ** -0.5
+    through = filtered(alm, window * scale)
+    return np.array([grid.analyse(grid.synthesize(row[None])[0] * weights, lmax) for row in through])
+
+
+def sky_mean(values: np.ndarray) -> float:
+    """Of values on a Gauss-Legendre grid."""
+    return float(gauss_grid(len(values) - 1).cell_area @ values.sum(axis=1, dtype=float)) / (4 * np.pi)
+
+
+def share_of_modes(weights: np.ndarray) -> float:
+    if not weights.any():
+        raise InputError("fit_mask leaves no observed sky to fit: keep more of it")
+    return sky_mean(weights**2) ** 2 / sky_mean(weights**4)
+
+
+def cross_spectra(alms: Sequence[np.ndarray]) -> np.ndarray:
+    """R̂ (row, row, ell) of each channel's harmonics (field, lm). Rows are (field, channel), flattened."""
+    lmax = lmax_of(alms[0].shape[1])
+    return _summed_products(np.stack(alms, axis=1).reshape(-1, alms[0].shape[1]), lmax) / (2 * np.arange(lmax + 1) + 1)
+
+
+@numba.njit(nogil=True, cache=True)
+def _summed_products(alms: np.ndarray, lmax: int) -> np.ndarray:
+    rows = len(alms)
+    sums, real, imag = np.zeros((rows, rows, lmax + 1)), np.empty((rows, lmax + 1)), np.empty((rows, lmax + 1))
+    for m in range(lmax + 1):
+        start, count = m * (2 * lmax + 3 - m) // 2, lmax + 1 - m
+        for i in range(rows):
+            real[i, :count], imag[i, :count] = alms[i, start : start + count].real, alms[i, start : start + count].imag
+            for j in range(i + 1):
+                total = sums[i, j, m:]
+                for k in range(count):
+                    total[k] += (2 if m else 1) * (real[i, k] * real[j, k] + imag[i, k] * imag[j, k])
+    for i in range(rows):
+        for j in range(i):
+            sums[j, i] = sums[i, j]
+    return sums

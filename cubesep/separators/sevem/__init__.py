@@ -1,0 +1,1 @@
+"""Template fitting (Appendix C)."""

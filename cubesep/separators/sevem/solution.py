@@ -1,0 +1,157 @@
+"""SEVEM's frozen holes, coefficients and weights, and the products that they give."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import xarray as xr
+
+from cubesep.cube.lazy import as_lazy, map_rows, maps_of, shared_value, task, whole_block
+from cubesep.cube.schema import leading_labels, split_maps
+from cubesep.errors import InputError
+from cubesep.separators.resolution import Resolution
+from cubesep.separators.sevem.cleaning import Cleaning
+from cubesep.separators.sevem.sources import COLUMNS
+from cubesep.separators.solution import Cubes, Maps, Solution, channel_harmonics, full_maps
+from cubesep.sphere.alm import alm_size, filtered, lmax_of
+from cubesep.sphere.dipole import dipole_harmonics, fit_dipole
+from cubesep.sphere.healpix import analyse, synthesize
+from cubesep.sphere.inpaint import Inpainter
+from cubesep.sphere.windows import high_pass, ratio
+
+ROWS = (slice(0, 1), slice(1, 3))  # of T and of P, among the fields or the Stokes parameters
+_ARRAYS = ("template_sign", "resolution", "template_window", "coefficient", "combination")
+
+
+class SEVEMSolution(Solution):
+    """`coefficient` (stokes, cleaned, template) and `combination` (mask_field, cleaned, ell). See docs/sevem.md."""
+
+    def read(self, maps: Maps, cubes: Cubes) -> tuple[list[da.Array], list[np.ndarray]]:
+        for index, name in enumerate(maps):
+            if maps[name].sizes["cell"] != self[f"kept_{index}"].shape[1]:
+                raise InputError(f"channel {name} must have the Nside that it was fitted at, as its holes are pixels")
+        filled = {name: inpainted(one, self.frozen(f"kept_{index}")) for index, (name, one) in enumerate(maps.items())}
+        return channel_harmonics(self["channel_lmax"], filled, cubes)
+
+    def combine(self, alms: Sequence[da.Array], deconvolution: Sequence[np.ndarray]) -> da.Array:
+        resolution = Resolution.of(self.dataset)
+        bright = task(Inpainter, self.frozen("kept_for_filter")) if "kept_for_filter" in self.dataset else None
+        return self.for_each_sky(_clean_sky, alms, task(tuple, [self._cleanings(deconvolution), resolution, bright]))
+
+    def finish(self, maps: da.Array) -> da.Array:
+        return _filled_lazily(maps, self.frozen("kept_after_cleaning"))
+
+    def _cleanings(self, deconvolution: Sequence[np.ndarray]) -> Any:
+        targets = self.dataset.indexes["channel"].get_indexer(self["cleaned"].values)
+        arrays = [self.frozen(name) for name in _ARRAYS]
+        return task(_cleanings, shared_value(deconvolution), self["channel_lmax"].values, targets, *arrays)
+
+    def products(self, sky: xr.DataTree) -> dict[str, xr.Dataset]:
+        """`cleaned_<channel>` with its splits, the `coefficients`, and the catalog of `sources`."""
+        cubes, products = self.matching_cubes(sky), {}
+        leading = leading_labels(next(iter(cubes.values()))) or {"split": ["full"]}
+        skies = [{name: split_maps(cube, split) for name, cube in cubes.items()} for split in leading["split"]]
+        read, (full, deconvolution) = [self.read(one, cubes)[0] for one in skies], self.read(full_maps(cubes), cubes)
+        cleanings, nside = self._cleanings(deconvolution), self.dataset.attrs["nside"]
+        for index, name in enumerate(self["cleaned"].values):
+            groups = np.flatnonzero(self["is_cleaned"].values[:, index]).tolist()
+            rows = ROWS[groups[-1]].stop
+
+            def cleaned(alms: Sequence[da.Array], index: int = index, groups: list[int] = groups) -> Any:
+                return task(_one_channel, cleanings, [whole_block(alm) for alm in alms], index, groups)
+
+            dipole = task(stray_dipole, cleaned(full), self.frozen("mask"), nside)
+            shape = (rows, alm_size(self.dataset.attrs["lmax"]))
+            alm = da.stack([da.from_delayed(task(np.add, cleaned(one), dipole), shape, np.complex64) for one in read])
+            transfer = self["resolution"].values[[0, -1, -1], index][:rows]
+            maps = self.finish(maps_of(alm, nside))
+            described = {key: cubes[name].attrs[key] for key in ("channel", "freq_ghz")}
+            width = max(cubes[name].attrs["fwhm_arcmin"], self.dataset.attrs["fwhm_arcmin"])
+            cube = self.cube(maps, leading, transfer, kind="cleaned", fwhm_arcmin=width, **described)
+            products[f"cleaned_{name}"] = cube.assign(mask=self["mask"].isel(mask_field=slice(groups[-1] + 1)))
+        coefficients = self["coefficient"].where(self["serves"]).reset_coords(drop=True)
+        products["coefficients"] = coefficients.to_dataset().assign_attrs(kind="coefficients")
+        columns = self["sources"].reset_coords(drop=True).to_dataset("column")
+        for name, unit in COLUMNS.items():
+            columns[name].attrs["units"] = unit
+        products["sources"] = columns.assign_coords(channel=self["channel"].values).assign_attrs(kind="sources")
+        return products
+
+    def sources(self) -> Any:
+        """The catalog, as a pandas table: the most significant first."""
+        table = self["sources"].to_pandas().dropna().rename_axis(columns=None)
+        table["channel"] = self["channel"].values[table.pop("channel_index").astype(int)]
+        return table.astype({"polarized": bool, "after_cleaning": bool})
+
+
+def inpainted(maps: xr.DataArray, kept: Any) -> xr.DataArray:
+    """Maps with the holes of delayed masks (mask_field, cell) filled."""
+    return maps.copy(data=_filled_lazily(as_lazy(maps), kept))
+
+
+def _filled_lazily(maps: da.Array, kept: Any) -> da.Array:
+    return map_rows(_filled, maps.shape[-2:], np.float32, maps, task(_inpainters, kept))
+
+
+def _inpainters(kept: np.ndarray) -> list[Inpainter | None]:
+    return [None if mask.all() else Inpainter(mask != 0) for mask in kept]
+
+
+def _filled(maps: np.ndarray, inpainters: Sequence[Inpainter | None]) -> np.ndarray:
+    maps = np.array(maps, np.float32, copy=any(inpainters) or None)
+    for rows, inpainter in zip(ROWS, inpainters, strict=False):
+        if inpainter:
+            inpainter.fill(maps[..., rows, :])
+    return maps
+
+
+def _cleanings(
+    deconvolution: Sequence[np.ndarray], limits: np.ndarray, targets: np.ndarray, signs: np.ndarray, *arrays: np.ndarray
+) -> list[tuple[np.ndarray, Cleaning]]:
+    """For T and for P: the channels that it reads, and what it does with them."""
+    resolution, smoothing, coefficients, combination = arrays
+    cleanings = []
+    for group, rows in enumerate(ROWS[: 1 + (max(map(len, deconvolution)) > 1)]):
+        members = np.flatnonzero(limits[rows.start] >= 0)
+        windows = [deconvolution[c][rows] for c in members]
+        places = np.searchsorted(members, targets).clip(max=members.size - 1)  # any, for one that is not cleaned here
+        fitted = (resolution[group], smoothing[group], coefficients[rows], combination[group])
+        cleanings.append((members, Cleaning(windows, places, signs[:, members], *fitted)))
+    return cleanings
+
+
+def _clean_sky(frozen: tuple[Any, Resolution, Inpainter | None], alms: Sequence[np.ndarray]) -> np.ndarray:
+    cleanings, resolution, bright = frozen
+    parts = [
+        cleaning.combined([alms[c][rows] for c in members], resolution.unfiltered[rows.start])
+        for (members, cleaning), rows in zip(cleanings, ROWS, strict=False)
+    ]
+    if bright and len(parts) > 1:  # the filter would spread the Galaxy's residuals
+        maps = synthesize(parts[1], resolution.nside)
+        filled = maps.copy()
+        bright.fill(filled)
+        parts[1] += analyse(filled - maps, resolution.lmax)
+    total = np.concatenate(parts)
+    return filtered(total, high_pass(resolution.high_pass, resolution.lmax)[: len(total)]) if bright else total
+
+
+def _one_channel(cleanings: Any, alms: Sequence[np.ndarray], index: int, groups: Sequence[int]) -> np.ndarray:
+    """With unit response to the CMB. A field in which the channel is not cleaned stays zero."""
+    total = np.zeros((ROWS[groups[-1]].stop, alm_size(cleanings[0][1].lmax)), np.complex64)
+    for group in groups:
+        members, cleaning = cleanings[group]
+        window = ratio(cleaning.resolution[index], cleaning.response[index])
+        total[ROWS[group]] = cleaning.one([alms[c][ROWS[group]] for c in members], index, window)
+    return total
+
+
+def stray_dipole(cleaned: np.ndarray, masks: np.ndarray, nside: int) -> np.ndarray:
+    """The harmonics (field, lm) that remove T's monopole and dipole outside the mask."""
+    offset = np.zeros_like(cleaned)
+    offset[0] = -dipole_harmonics(
+        fit_dipole(synthesize(cleaned[:1], nside)[0], masks[0] != 0), lmax_of(cleaned.shape[1])
+    )
+    return offset
