@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint integration install-check benchmarks
+.PHONY: demo test lint validation integration install-check benchmarks
 
 demo: $(VENV)/.core
 	$(BIN)/cubesep demo
@@ -15,6 +15,9 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+validation: $(VENV)/.test
+	$(BIN)/pytest -m validation
 
 integration: $(VENV)/.test .tools/seaweedfs/bin/weed
 	PATH="$(CURDIR)/.tools/seaweedfs/bin:$$PATH" $(BIN)/pytest -m seaweedfs

@@ -158,6 +158,11 @@ def as_lazy(maps: xr.DataArray) -> da.Array:
     return da.from_array(maps.values, chunks=(1,) * (maps.ndim - 2) + (-1, -1))
 
 
+def lazy_cube(cube: xr.Dataset) -> xr.Dataset:
+    """So that maps in memory are named by their hash once, and not at each use."""
+    return cube if cube["maps"].chunks else cube.assign(maps=cube["maps"].copy(data=as_lazy(cube["maps"])))
+
+
 def harmonics(maps: xr.DataArray, lmax: int, fields: int, source: str) -> da.Array:
     """Coefficients (..., field, lm) of the first `fields` of T, E, B. Equal calls share their tasks."""
     shape, data = (fields, alm_size(lmax)), maps.data

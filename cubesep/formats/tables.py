@@ -13,7 +13,7 @@ from cubesep.formats.header import open_fits
 from cubesep.instrument.bandpass import Bandpass, Convention
 from cubesep.location import Location
 
-_FITS_NAME = re.compile(r"\.(fits?|fts)(\.gz)?$", re.IGNORECASE)
+FITS_NAME = re.compile(r"\.(fits?|fts)(\.gz)?$", re.IGNORECASE)
 _GHZ_PER = {"1/cm": 29.9792458, "cm-1": 29.9792458, "cm^-1": 29.9792458, "ghz": 1.0, "mhz": 1e-3, "hz": 1e-9}
 
 
@@ -31,7 +31,7 @@ class BandpassFile(TableFile):
 
 def read_beam(file: TableFile, channel: str) -> np.ndarray:
     """b_ℓ from ℓ = 0, as rows T, E, B. It is taken as it stands: LFI's starts at 0.99, as its calibration needs."""
-    beam = _fits_beam(file, channel) if _FITS_NAME.search(file.url) else _text_beam(file)
+    beam = _fits_beam(file, channel) if FITS_NAME.search(file.url) else _text_beam(file)
     if beam.shape[1] < 3 or not np.isfinite(beam).all() or not 0.5 < beam[0, 2] < 1.5:
         raise InputError(f"{file.url}: a beam is a column of b_ℓ from ℓ = 0 that starts near 1; fix the file")
     return np.array(np.broadcast_to(beam, (3, beam.shape[1])), float)
@@ -72,7 +72,7 @@ def _from_zero(file: Location, ells: np.ndarray, beam: np.ndarray) -> np.ndarray
 def read_bandpass(file: BandpassFile, channel: str) -> Bandpass:
     """An archive's table for this channel, or text with columns of GHz and transmission."""
     convention: Convention = "intensity"
-    if _FITS_NAME.search(file.url):
+    if FITS_NAME.search(file.url):
         with open_fits(file) as stream, fits.open(stream, memmap=False) as hdus:
             table = _extension(file, hdus, "BANDPASS", channel)
             axis, columns = table.columns[0], list(_columns(table).values())

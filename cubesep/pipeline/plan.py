@@ -16,7 +16,11 @@ from cubesep.store.records import Entry, Part
 from cubesep.store.store import Store
 
 # The observed sky goes all the way first, so that its faults show before the ensembles cost anything.
-STAGES = ("sky", "simulate", "fit", "clean", "halves", "ensembles", "propagate", "match", "rescale", "analyse")
+# A method that borrows another's product is fitted after it, in "refit".
+STAGES = (
+    "sky", "simulate", "fit", "clean", "refit", "reclean", "halves",
+    "ensembles", "propagate", "match", "rescale", "analyse",
+)  # fmt: skip
 
 
 class Plan:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal
 
@@ -17,7 +17,7 @@ from cubesep.formats.tables import BandpassFile, TableFile
 from cubesep.location import Location, as_location
 from cubesep.options import Listed, Nside, Options, as_list
 from cubesep.pipeline.yaml_text import load_yaml
-from cubesep.separators.base import Separator
+from cubesep.separators.base import HighPass, Separator
 from cubesep.separators.registry import SEPARATORS
 from cubesep.sky.simulation import Simulation
 from cubesep.stats.base import Analysis
@@ -114,6 +114,7 @@ class ChannelSettings(Inputs):
 class Output(Options):
     nside: Nside | None = None
     fwhm_arcmin: float | None = Field(None, ge=0)
+    high_pass: HighPass | None = None
 
 
 class SimulateSettings(Simulation):
@@ -176,26 +177,36 @@ class Recipe(Inputs):
 
     @field_validator("methods")
     @classmethod
-    def _with_fit_masks(cls, methods: dict[str, dict[str, Any]], info: ValidationInfo) -> dict[str, dict[str, Any]]:
-        for label, options in methods.items():
-            if options.get("fit_mask") is not None:
-                mask = MapFile.parse(options["fit_mask"], "", f"{label}.fit_mask", **(info.context or {}))
-                methods[label] = {**options, "fit_mask": mask.model_dump(mode="json", exclude_defaults=True)}
-        return methods
+    def _with_whole_paths(cls, methods: dict[str, dict[str, Any]], info: ValidationInfo) -> dict[str, dict[str, Any]]:
+        def parsed(value: Any, key: str) -> Any:
+            if not _is_file(value):
+                return {str(name): parsed(one, f"{key}.{name}") for name, one in value.items() if one is not None}
+            return MapFile.parse(value, "", key, **(info.context or {})).model_dump(mode="json", exclude_defaults=True)
+
+        names = {name for separator in SEPARATORS.values() for name in separator.files}
+        return {
+            label: {k: parsed(v, f"{label}.{k}") if k in names else v for k, v in options.items() if v is not None}
+            for label, options in methods.items()
+        }
 
     @property
     def component_files(self) -> list[str]:
         return list(dict.fromkeys(name for inputs in (self, *self.channels.values()) for name in inputs.components))
 
-    def separator(self, label: str) -> tuple[Separator, MapFile | None]:
-        """A method with its options, which start from the recipe's `output` and `lmax`; and its fit mask."""
+    def separator(self, label: str) -> tuple[Separator, dict[tuple[str, ...], MapFile]]:
+        """A method with its options, which start from the recipe's `output` and `lmax`; and its files, by key."""
         options = dict(self.methods[label])
-        method, fit_mask = str(options.pop("method", label)), options.pop("fit_mask", None)
-        if method.lower() not in SEPARATORS:
+        if (method := str(options.pop("method", label))).lower() not in SEPARATORS:
             raise unknown_name("method", method, SEPARATORS)
-        options = {**self.output.model_dump(), "lmax": self.lmax, **options}
-        separator = SEPARATORS[method.lower()].parse(options, "", f"methods.{label}")
-        return separator, None if fit_mask is None else MapFile(**fit_mask)
+        kind = SEPARATORS[method.lower()]
+        files = dict(_files_in({name: options.pop(name) for name in kind.files if name in options}, ()))
+        for keys in files:
+            if len(keys) > (3 if keys[0] in kind.by_channel else 1):
+                raise InputError(f"methods.{label}.{'.'.join(keys[:-1])} must be one file")
+        if arrays := [name for name in options if name in kind.model_fields and kind.model_fields[name].exclude]:
+            raise InputError(f"methods.{label}.{arrays[0]} is an array, which only Python can give: remove it")
+        output = self.output.model_dump(include=set(kind.model_fields))
+        return kind.parse({**output, "lmax": self.lmax, **options}, "", f"methods.{label}"), files
 
     def analysis(self, name: str) -> Analysis:
         if name not in ANALYSES:
@@ -208,6 +219,11 @@ class Recipe(Inputs):
         return yaml.safe_dump(
             {"name": self.name, **_short_locations(given)}, sort_keys=False, allow_unicode=True, width=200
         )
+
+
+def _files_in(tree: Mapping[str, Any], keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], MapFile]]:
+    for key, value in tree.items():
+        yield from [((*keys, key), MapFile(**value))] if _is_file(value) else _files_in(value, (*keys, key))
 
 
 def _short_locations(value: Any) -> Any:

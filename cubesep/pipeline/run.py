@@ -6,6 +6,7 @@ import re
 import sys
 from typing import Any
 
+import dask
 from dask.utils import format_bytes
 
 from cubesep.errors import InputError
@@ -60,9 +61,10 @@ def run(
             reporter.say(f"Dashboard: {client.dashboard_link} ({count or 'waiting for'} worker{'s' * (count != 1)})")
             execute(plan, client, reporter)
     record(plan)
-    for product in plan.products:
-        if product.summary and (text := product.summary(plan.open(product).compute(scheduler="synchronous"))):
-            reporter.say(f"{product.name}: {text}")
+    with dask.config.set(scheduler="synchronous"):
+        for product in plan.products:
+            if product.summary and (text := product.summary(plan.open(product))):
+                reporter.say(f"{product.name}: {text}")
     for note in plan.notes:
         reporter.say(note)
     made = sum(computed.values())

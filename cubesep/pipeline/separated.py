@@ -2,38 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import xarray as xr
 
-from cubesep.cube.schema import as_tree
 from cubesep.cube.splits import halves, pairs_of
 from cubesep.errors import InputError
+from cubesep.pipeline.method import Method
 from cubesep.pipeline.product import Product
 from cubesep.pipeline.recipe import Recipe
 from cubesep.pipeline.sources import Sources
-from cubesep.separators.base import Separator
 from cubesep.stats.base import Analysis
 from cubesep.stats.mismatch import Mismatch, rescale
-from cubesep.store.records import digest
 
 
 def method_products(recipe: Recipe, label: str, sources: Sources) -> list[Product]:
     """The method on the sky and, if there is one, on the fiducial simulation. Both take the same ensembles."""
-    separator, fit_mask = recipe.separator(label)[0], sources.fit_masks.get(label)
+    separator = recipe.separator(label)[0]
     skies = {label: sources.sky, **({f"{label}_fiducial": sources.fiducial} if sources.fiducial else {})}
     products: list[Product] = []
     for name, sky in skies.items():
-        method = _Method(name, separator, sky, fit_mask)
+        method = Method(name, separator, sky, sources.method_arrays[label])
         by_kind = {"solution": method.solution, "cmb": method.applied("cmb", "clean", sky)}
         if pairs_of(by_kind["cmb"].preview):
             by_kind["halves"] = method.product("halves", "halves", lambda _, cmb: halves(cmb), [by_kind["cmb"]])
         by_kind |= {
             f"mc_{kind}": method.applied(f"mc_{kind}", "propagate", cubes) for kind, cubes in sources.ensembles.items()
         }
-        products += by_kind.values()
+        products += [*by_kind.values(), *method.own_products().values()]
         if name == list(skies)[-1]:  # components are those of the simulation
             products += [
                 method.applied("component", "clean", cubes, component=one) for one, cubes in sources.components.items()
@@ -42,43 +40,6 @@ def method_products(recipe: Recipe, label: str, sources: Sources) -> list[Produc
         factors = {kind: factor for kind, factor in recipe.rescale if factor is not None and name == label}
         products += _analyses(recipe, name, by_kind, factors, sources.masks)
     return products
-
-
-class _Method:
-    def __init__(self, label: str, separator: Separator, sky: Sequence[Product], fit_mask: Product | None) -> None:
-        self._label, self._separator = label, separator
-
-        def fit(_: None, *inputs: xr.Dataset) -> xr.Dataset:
-            masked = separator.model_copy(update={"fit_mask": inputs[-1]["mask"]}) if fit_mask else separator
-            return masked.fit(as_tree(inputs[: len(sky)]), compute=False).dataset
-
-        self.solution = self.product("solution", "fit", fit, [*_by_name(sky), *filter(None, [fit_mask])], is_fit=True)
-
-    def product(
-        self, kind: str, stage: str, make: Any, inputs: Sequence[Product], component: str = "", **more: Any
-    ) -> Product:
-        separator = self._separator
-        settings = {"method": separator.method, "version": separator.version, **separator.model_dump(mode="json")}
-        described = {
-            "method": separator.method,
-            "label": self._label,
-            **({"component": component} if component else {}),
-        }
-        name = "_".join(filter(None, (kind, component, self._label)))
-        return Product(name, kind, stage, make, settings, inputs, described=described, **more)
-
-    def applied(self, kind: str, stage: str, cubes: Sequence[Product], component: str = "") -> Product:
-        def apply(_: Any, solution: xr.Dataset, *opened: xr.Dataset) -> xr.Dataset:
-            return self._separator.solution_type(solution).apply(as_tree(opened))
-
-        cubes = _by_name(cubes)
-        tokens = cubes[0].tokens and {n: digest([(cube.tokens or {})[n] for cube in cubes]) for n in cubes[0].tokens}
-        return self.product(kind, stage, apply, [self.solution, *cubes], component, tokens=tokens)
-
-
-def _by_name(cubes: Sequence[Product]) -> list[Product]:
-    """So that the order of the channels changes no key."""
-    return sorted(cubes, key=lambda cube: cube.name)
 
 
 def _analyses(
@@ -132,5 +93,5 @@ def _analysed(
         {"version": analysis.version, "masks": list(masks), **analysis.model_dump(mode="json")},
         [*(by_kind[kind] for kind in analysis.needs), *masks.values()],
         described=by_kind["cmb"].described,
-        summary=analysis.summary,
+        summary=lambda result: analysis.summary(result.compute()),
     )

@@ -11,6 +11,8 @@ import xarray as xr
 from cubesep.cube.lazy import batch_size
 from cubesep.cube.schema import common_frame
 from cubesep.errors import InputError
+from cubesep.formats.catalogs import read_catalog
+from cubesep.formats.maps import MapFile
 from cubesep.instrument.channel import Channel
 from cubesep.pipeline import ingest
 from cubesep.pipeline.channels import channels_in, fingerprint
@@ -48,7 +50,10 @@ class Sources:
         components = {name: f"components.{name}" for name in recipe.component_files}
         self._files = {kind: files.maps(kind) for kind in ("sky", "fiducial", *ENSEMBLES, *components.values())}
         masks = {name: files.mask(file) for name, file in recipe.mask if file}
-        fit_masks = {label: files.mask(file) for label in recipe.methods if (file := recipe.separator(label)[1])}
+        method_files = {label: _by_channel(recipe, label, channels) for label in recipe.methods}
+        method_masks = {
+            file: files.mask(file) for given in method_files.values() for kind, file in given.values() if kind == "mask"
+        }
         templates = recipe.simulate.templates if recipe.simulate else {}
         template_sources = {name: files.template(name, file) for name, file in templates.items()}
         variances = files.variances()
@@ -62,9 +67,15 @@ class Sources:
         }
         self.ensembles = {kind: self._ensemble(kind) for kind in ENSEMBLES if self._files[kind]}
         self.masks = {name: self._map(f"mask_{name}", "mask", ingest.mask_dataset, one) for name, one in masks.items()}
-        self.fit_masks = {
-            label: self._map(f"fit_mask_{label}", "mask", ingest.mask_dataset, one) for label, one in fit_masks.items()
-        }
+        self.method_arrays: dict[str, dict[tuple[str, ...], Product]] = {label: {} for label in method_files}
+        for label, given in method_files.items():
+            for keys, (kind, file) in given.items():
+                name = "_".join((*keys, label))
+                self.method_arrays[label][keys] = (
+                    self._map(name, kind, ingest.mask_dataset, method_masks[file])
+                    if kind == "mask"
+                    else _catalog(name, file, self._frame)
+                )
         template_products = [
             self._sky(f"template_{channel.name}", "template", channel, {"full": source})
             for channel, source in template_sources.values()
@@ -86,7 +97,8 @@ class Sources:
     @property
     def products(self) -> list[Product]:
         groups = [self.sky, self.fiducial, *self.components.values(), *self.ensembles.values(), self.others]
-        return [product for group in (*groups, self.masks.values(), self.fit_masks.values()) for product in group]
+        arrays = [by_keys.values() for by_keys in self.method_arrays.values()]
+        return [product for group in (*groups, self.masks.values(), *arrays) for product in group]
 
     def _fill_in(self, simulator: Simulator, numbers: list[int]) -> None:
         """Simulate whatever the files do not give."""
@@ -181,6 +193,31 @@ class Sources:
             described=described,
             reading_bytes=source.reading.memory_bytes,
         )
+
+
+def _by_channel(
+    recipe: Recipe, label: str, channels: Mapping[str, Channel]
+) -> dict[tuple[str, ...], tuple[str, MapFile]]:
+    """The kind and the file of each of a method's array options, with `{channel}` spelled out."""
+    separator, files = recipe.separator(label)
+    spelled: dict[tuple[str, ...], tuple[str, MapFile]] = {}
+    for keys, file in files.items():
+        if keys[0] not in separator.by_channel or "{channel}" not in file.url or keys[-1] in channels:
+            named = {keys: file.url.replace("{channel}", keys[-1]) if keys[-1] in channels else file.url}
+        else:
+            names = [name for name in separator.channels or channels if name in channels]
+            names = [name for name in names if keys[-1] != "P" or channels[name].polarized]
+            named = {(*keys, name): file.url.replace("{channel}", name) for name in names}
+        spelled |= {place: (separator.files[keys[0]], file.at(url)) for place, url in named.items()}
+    return spelled
+
+
+def _catalog(name: str, file: MapFile, frame: str) -> Product:
+    table = read_catalog(file, frame)
+    dataset = xr.Dataset({"catalog": (("source", "column"), table)})
+    return Product(
+        name, "source_catalog", "sky", lambda _: dataset, digest(table.tobytes().hex()), files={SKY: file.url}
+    )
 
 
 def _urls(sources: Mapping[str, Source]) -> dict[str, str]:

@@ -12,7 +12,7 @@ import numpy as np
 import xarray as xr
 from pydantic import AfterValidator, Field
 
-from cubesep.cube.lazy import task, whole_block
+from cubesep.cube.lazy import lazy_cube, task, whole_block
 from cubesep.cube.schema import channels_of, labels, mask_fields, on_healpix
 from cubesep.cube.splits import half_difference, pairs_of
 from cubesep.errors import InputError, unknown_name
@@ -45,6 +45,7 @@ class Separator(Options, ABC):
     version: ClassVar[int]  # raised whenever the same input would give a different result
     solution_type: ClassVar[type[Solution]]
     files: ClassVar[Mapping[str, str]] = {"fit_mask": "mask"}  # the array options, and what kind of file each is
+    by_channel: ClassVar[tuple[str, ...]] = ()  # those that can differ between T and P, and between channels
 
     channels: Annotated[tuple[str, ...], Listed] | None = None
     nside: Nside | None = None
@@ -63,7 +64,7 @@ class Separator(Options, ABC):
         given = channels_of(sky)
         check_known(self.channels or (), given)
         cubes = {
-            name: given[name]
+            name: lazy_cube(given[name])
             for name in sorted(self.channels or given, key=lambda name: (given[name].attrs["freq_ghz"], name))
         }
         if any("realization" in cube.dims for cube in cubes.values()):

@@ -15,6 +15,9 @@ from cubesep.sphere.resample import pixel_means
 from cubesep.sphere.windows import cut_or_padded, gaussian_beam, ratio, sigma_radians
 
 _FINEST_MASK_NSIDE = 256
+_APODIZATION_ARCMIN = 120
+_FADING_ARCMIN = 300
+_FADED_SHARE = 0.2
 
 
 def fwhm_within(lmax: int) -> float:
@@ -58,6 +61,20 @@ def apodized(mask: np.ndarray | None, fwhm_arcmin: float, grid: GaussGrid) -> np
         return np.ones(grid.shape, np.float32)
     rise = np.clip(2 * smoothed(mask > 0, fwhm_arcmin, grid) - 1, 0, 1)
     return rise * rise * (3 - 2 * rise) * grid.sample(mask.astype(np.float32))
+
+
+def sky_weights(share: np.ndarray, fraction: float | None, own: np.ndarray | None, lmax: int) -> np.ndarray:
+    """Weights on the Gauss grid: the faintest `fraction` of the sky, apodized, times the user's `own`.
+
+    With no fraction, the brightest fifth fades out gradually. It then pins the foregrounds down, but does not
+    decide the weights.
+    """
+    grid = gauss_grid(lmax)
+    if fraction is None:
+        faint = smoothed(np.minimum(1, (1 - share) / _FADED_SHARE), _FADING_ARCMIN, grid)
+    else:
+        faint = apodized(share <= fraction, _APODIZATION_ARCMIN * (1 if fraction > 0.9 else 3), grid)
+    return faint * apodized(own, _APODIZATION_ARCMIN, grid)
 
 
 def flattening(deconvolution: Sequence[np.ndarray], lmax: int) -> np.ndarray:

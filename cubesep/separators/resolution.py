@@ -41,8 +41,8 @@ class Resolution(NamedTuple):
 
     @classmethod
     def of(cls, solution: xr.Dataset) -> Resolution:
-        *rest, ells = (solution.attrs[name] for name in cls._fields)
-        return cls(*rest, tuple(ells))  # type: ignore[call-arg, misc]
+        nside, fwhm_arcmin, lmax, ells = (solution.attrs[name] for name in cls._fields)
+        return cls(nside, fwhm_arcmin, lmax, tuple(ells))
 
 
 def cmb_channels(cubes: Mapping[str, xr.Dataset], field: int) -> dict[str, xr.Dataset]:

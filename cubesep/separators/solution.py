@@ -11,7 +11,7 @@ import numpy as np
 import xarray as xr
 from dask.distributed import futures_of, wait
 
-from cubesep.cube.lazy import as_lazy, harmonics, map_rows, maps_of, task, whole_block
+from cubesep.cube.lazy import as_lazy, harmonics, lazy_cube, map_rows, maps_of, task, whole_block
 from cubesep.cube.schema import channels_of, common_frame, leading_labels, map_cube, split_maps
 from cubesep.errors import InputError, unknown_name
 from cubesep.separators.resolution import FAINTEST_BEAM
@@ -54,9 +54,15 @@ class Solution(ABC):
         """A last linear step, on the output's pixels."""
         return maps
 
-    def products(self, sky: xr.DataTree) -> dict[str, xr.Dataset]:
-        """What else the method makes of the sky that it was fitted to. Lazy."""
+    def product_kinds(self) -> dict[str, str]:
+        """What else the method makes of the sky that it was fitted to: each product's name, and its kind."""
         return {}
+
+    def product(self, name: str, sky: xr.DataTree) -> xr.Dataset:
+        """One of `product_kinds`, lazily, from the subclass's method `_<kind>(rest of the name, cubes)`."""
+        if name not in (kinds := self.product_kinds()):
+            raise unknown_name("product", name, kinds)
+        return getattr(self, f"_{kinds[name]}")(name.removeprefix(f"{kinds[name]}_"), self.matching_cubes(sky))
 
     def summary(self) -> str:
         """What a user must know of the computed fit, if anything."""
@@ -134,7 +140,7 @@ class Solution(ABC):
         for name, freq in zip(self["channel"].values, self["freq_ghz"].values, strict=True):
             if name not in given or not np.isclose(given[name].attrs["freq_ghz"], freq):
                 raise InputError(f"the solution needs channel {name} at {freq:g} GHz, which these maps lack")
-            cubes[name] = given[name]
+            cubes[name] = lazy_cube(given[name])
             if leading_labels(given[name]) != leading_labels(next(iter(cubes.values()))):
                 raise InputError(f"channels {next(iter(cubes))} and {name} must hold the same splits and realizations")
         common_frame({"the solution": self.dataset.attrs["frame"], "the maps": given[name].attrs["frame"]})

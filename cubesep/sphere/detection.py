@@ -15,7 +15,7 @@ from cubesep.sphere.gauss_grid import GaussGrid
 from cubesep.sphere.healpix import nside_of, ring_base, ring_to_nested, synthesize
 from cubesep.sphere.points import displaced, values_at
 
-_SCALES = 2 ** np.arange(-1.5, 1.1, 0.25)  # the wavelet's width over the beam's
+_SCALES = 2 ** np.arange(-1.5, 1.1, 0.5)  # the wavelet's width over the beam's
 _SAMPLED_RINGS = 12
 _SIGMA_PER_MEDIAN = {1: 1.4826, 2: 0.8493}  # of |I|, and of P
 _LOST_BETWEEN_PIXELS = 0.7
@@ -81,7 +81,7 @@ def find_sources(alm: np.ndarray, transfer: np.ndarray, threshold: float) -> Det
     width = math.sqrt(2 / (response @ np.arange(window.size) ** 2))  # of the filtered source's core
     angles, integrals = _centred(filtered(alm, window), base.pix2ang(pixels), width)
 
-    # Cirrus is clumpy: the rms at a peak can be well above its patch's. It shows around the peak, and in the brightness.
+    # Cirrus is clumpy: the rms at a peak can be well above its patch's. That shows around it, and in the brightness.
     turn = np.exp(2j * np.pi * np.arange(48) / 48) * width * np.tile([6, 8, 10], 16)
     around = height[base.ang2pix(displaced(angles[:, None], np.stack([turn.real, turn.imag], axis=-1)))]
     annulus_rms = np.sqrt((around**2).mean(axis=1) / len(maps))
@@ -114,13 +114,16 @@ def _rms_at_like_brightness(
     """The rms of the filtered map wherever the smoothed sky is as bright as it is under each source."""
     ell = np.arange(min(transfer.size, int(4 / scale) + 3))
     smoothing = np.exp(-ell * (ell + 1) / 2 * scale**2)
-    smooth, nside = filtered(alm, smoothing), nside_of(height.size)
-    under = values_at(smooth, angles) - integrals * ((2 * ell + 1) * smoothing @ transfer[: ell.size] / (4 * np.pi))
-    step = 1 + height.size // 400_000 * 2
-    everywhere, under = (v[0] if len(v) == 1 else _length(v) for v in (synthesize(smooth, nside)[:, ::step], under))
+    smooth, base = synthesize(filtered(alm, smoothing), _nside_for(ell.size)), ring_base(nside_of(height.size))
+    sample = np.arange(0, height.size, 1 + height.size // 200_000 * 2)
+    everywhere, under = (
+        smooth[:, ring_base(nside_of(smooth.shape[1])).ang2pix(at)] for at in (base.pix2ang(sample), angles)
+    )
+    under = under - integrals * ((2 * ell + 1) * smoothing @ transfer[: ell.size] / (4 * np.pi))
+    everywhere, under = (values[0] if len(values) == 1 else _length(values) for values in (everywhere, under))
     order = np.argsort(everywhere)
     groups = np.array_split(order, max(1, min(100, order.size // 1000)))
-    rms = [_SIGMA_PER_MEDIAN[len(alm)] * np.median(np.abs(height[::step][group])) for group in groups]
+    rms = [_SIGMA_PER_MEDIAN[len(alm)] * np.median(np.abs(height[sample[group]])) for group in groups]
     local = np.interp(under, [everywhere[group[group.size // 2]] for group in groups], rms)
     # The part that grows with brightness is cirrus, whose peaks are far higher than a Gaussian field's.
     floor = np.quantile(rms, 0.05)

@@ -5,9 +5,14 @@ from __future__ import annotations
 import math
 
 import numpy as np
+from scipy.linalg import cho_factor, cho_solve
 
 from cubesep.sphere.alm import alm_size
 from cubesep.sphere.healpix import nside_of, ring_base
+from cubesep.sphere.resample import pixel_means
+from cubesep.sphere.windows import pixel_window
+
+_UNEVEN_PIXELS = 0.01  # the share of the variance by which pixels of different shapes depart from one window
 
 
 def dipole_basis(nside: int, pixels: np.ndarray) -> np.ndarray:
@@ -15,13 +20,23 @@ def dipole_basis(nside: int, pixels: np.ndarray) -> np.ndarray:
     return np.column_stack([np.ones(pixels.size), ring_base(nside).pix2vec(pixels)])
 
 
-def fit_dipole(values: np.ndarray, kept: np.ndarray) -> np.ndarray:
-    """The monopole and the dipole's x, y and z that fit a map best within a mask."""
-    normal, moments = np.zeros((4, 4)), np.zeros(4)
-    for pixels in np.array_split(np.flatnonzero(kept), 1 + kept.size // (1 << 20)):
-        basis = dipole_basis(nside_of(kept.size), pixels)
-        normal, moments = normal + basis.T @ basis, moments + values[pixels] @ basis
-    return np.linalg.lstsq(normal, moments)[0]
+def fit_dipole(values: np.ndarray, kept: np.ndarray, spectrum: np.ndarray) -> np.ndarray:
+    """The monopole and the dipole's x, y and z of a map within a mask, beside a Gaussian field with that C_ℓ.
+
+    Plain least squares would take a few µK of the CMB's other multipoles for them.
+    """
+    nside = min(16, max(2, nside_of(kept.size) // 8))
+    share = pixel_means(kept, nside)
+    pixels = np.flatnonzero(share >= min(0.5, share.max()))
+    basis, ell = dipole_basis(nside, pixels), np.arange(min(spectrum.size, 4 * nside))
+    power = (2 * ell + 1) / (4 * np.pi) * spectrum[: ell.size] * pixel_window(nside, ell[-1])[0] ** 2 * (ell >= 2)
+    chords = np.linspace(0, 2, 4000)
+    apart = np.sqrt(np.maximum(2 - 2 * basis[:, 1:] @ basis[:, 1:].T, 0))
+    covariance = np.interp(apart, chords, np.polynomial.legendre.legval(1 - chords**2 / 2, power))
+    covariance[np.diag_indices(pixels.size)] += power.sum() * (_UNEVEN_PIXELS + (1 - share[pixels]) ** 2)
+    solved = cho_solve(cho_factor(covariance, overwrite_a=True), basis)
+    means = pixel_means(values * kept, nside)[pixels] / share[pixels]
+    return np.linalg.lstsq(solved.T @ basis, solved.T @ means)[0]
 
 
 def dipole_harmonics(coefficients: np.ndarray, lmax: int) -> np.ndarray:

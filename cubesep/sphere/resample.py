@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from cubesep.sphere.alm import filtered
-from cubesep.sphere.healpix import analyse, nested_to_ring, nside_of, ring_to_nested, synthesize
+from cubesep.sphere.healpix import analyse, nested_to_ring, nside_of, ring_base, ring_to_nested, synthesize
 from cubesep.sphere.windows import gaussian_transfer, pixel_window, ratio
 
 MASK_THRESHOLD = 0.9
@@ -41,6 +41,13 @@ def product_of_masks(masks: Iterable[np.ndarray | None]) -> np.ndarray | None:
 def wholly_inside(mask: np.ndarray, nside: int) -> np.ndarray:
     """The pixels at `nside` that touch nothing outside a binary mask."""
     return pixel_means(~mask, nside) == 0
+
+
+def eroded(kept: np.ndarray) -> np.ndarray:
+    """A binary mask less the pixels that touch its holes."""
+    neighbours, smaller = ring_base(nside_of(kept.size)).neighbors(np.flatnonzero(~kept)), kept.copy()
+    smaller[neighbours[neighbours >= 0]] = False
+    return smaller
 
 
 def downgrade_mask(mask: np.ndarray, nside: int, fwhm_arcmin: float) -> np.ndarray:

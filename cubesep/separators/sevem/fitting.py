@@ -11,15 +11,14 @@ import xarray as xr
 
 from cubesep.cube.lazy import lazy_variables, shared_value, task
 from cubesep.separators.confidence import Confidence, confidence_masks
-from cubesep.separators.covariances import apodized, cross_spectra, fainter_share, flattening, masked
+from cubesep.separators.covariances import cross_spectra, fainter_share, flattening, masked, sky_weights
 from cubesep.separators.resolution import Resolution
 from cubesep.separators.sevem import masks, sources
 from cubesep.separators.sevem.cleaning import Cleaning
 from cubesep.separators.sevem.solution import ROWS, SEVEMSolution
 from cubesep.separators.sevem.templates import FieldOptions, Scheme
-from cubesep.sphere.gauss_grid import gauss_grid
 from cubesep.sphere.healpix import npix_of
-from cubesep.sphere.resample import pixel_means
+from cubesep.sphere.resample import eroded, pixel_means
 from cubesep.sphere.windows import cosine_rise, cut_or_padded, gaussian_beam, ratio
 
 _BRIGHTNESS_ARCMIN = 120
@@ -53,7 +52,7 @@ class Group:
 
         share = task(fainter_share, self._alms, windows, _BRIGHTNESS_ARCMIN)
         fit_masks = task(masks.fit_masks, share, options.masked_share, list(self._kept.values()), own_weight, lmax)
-        weights = task(_smooth_weights, share, options.masked_share, own_weight, lmax)
+        weights = task(sky_weights, share, None, own_weight, lmax)
         common = flattening(windows, lmax)
         level = [task(masked, *pair, common, weights) for pair in zip(self._alms, windows, strict=True)]
         spectra, cleaning = task(_summed_over_fields, level), shared_value(start)
@@ -86,8 +85,13 @@ class Group:
         self.kept_after_cleaning = task(sources.kept_by_all, list(self.left.values()), resolution.nside)
 
     def _without_holes(self, kept: Sequence[Any]) -> Any:
-        holes = [self._kept[name] for name in self.scheme.combined]
-        return task(_kept_by_all, [*kept, *holes, self.kept_after_cleaning], self._resolution.nside)
+        nside = self._resolution.nside
+        holes = task(
+            _kept_by_all, [*(self._kept[name] for name in self.scheme.combined), self.kept_after_cleaning], nside
+        )
+        return task(
+            _kept_by_all, [*kept, task(eroded, holes)], nside
+        )  # the output's beam spreads a fill beyond its hole
 
     def temperature_mask(self, options: masks.SEVEMConfidence) -> Any:
         nside = self._resolution.nside
@@ -115,11 +119,6 @@ def _unfitted(scheme: Scheme, names: Sequence[str], deconvolution: Sequence[np.n
     return Cleaning(
         deconvolution, targets, signs, at, smoothing, np.zeros((1, *smoothing.shape[:2])), np.zeros_like(at)
     )
-
-
-def _smooth_weights(share: np.ndarray, masked_share: float, own: np.ndarray | None, lmax: int) -> np.ndarray:
-    grid = gauss_grid(lmax)
-    return apodized(share <= 1 - masked_share, _BRIGHTNESS_ARCMIN, grid) * apodized(own, _BRIGHTNESS_ARCMIN, grid)
 
 
 def _summed_over_fields(alms: Sequence[np.ndarray]) -> np.ndarray:

@@ -38,7 +38,7 @@ _FAINTEST_RELATIVE_BEAM = 0.02  # beyond this a channel is all noise, which a ma
 _FAINTEST_FOR_SOURCES = 1e-3
 _RINGING_SHARE = 0.01
 _LONGEST_CATALOG = 100_000
-_DEFAULTS = (FieldOptions(masked_share=0.01, tilt=0.3), FieldOptions(masked_share=0.03, tilt=0))
+_DEFAULTS = (FieldOptions(masked_share=0.01, tilt=0.4), FieldOptions(masked_share=0.03, tilt=0))
 
 
 class SEVEM(Separator):
@@ -57,6 +57,7 @@ class SEVEM(Separator):
         **dict.fromkeys(("fit_mask", "co_mask", "source_masks"), "mask"),
         "source_catalogs": "catalog",
     }
+    by_channel: ClassVar[tuple[str, ...]] = ("source_masks", "source_catalogs")
 
     t: FieldOptions = FieldOptions()
     p: FieldOptions = FieldOptions()
@@ -78,7 +79,7 @@ class SEVEM(Separator):
             )
             for group in range(len(mask_fields(fields)))
         ]
-        given = {option: self._by_channel(option, cubes) for option in ("source_masks", "source_catalogs")}
+        given = {option: self._by_channel(option, cubes) for option in self.by_channel}
         dataset = self.described(_layout(cubes, schemes, resolution, fields), cubes, resolution)
         cubes = {name: cubes[name] for name in dataset["channel"].values}
         found = {
@@ -130,7 +131,7 @@ class SEVEM(Separator):
         """One of the user's options: for all, or by T and P, or by channel, or by T and P and then by channel."""
         value = getattr(self, option)
         by_field = isinstance(value, Mapping) and set(value) <= set(MASK_FIELDS)
-        given = {}
+        given: dict[tuple[int, str], Any] = {}
         for group, field in enumerate(MASK_FIELDS):
             own = value.get(field) if by_field else value
             own = own if isinstance(own, Mapping) else dict.fromkeys(cubes, own)
@@ -146,7 +147,11 @@ class SEVEM(Separator):
         lmax = min(2 * cube.attrs["nside"], last_above(transfer, _FAINTEST_FOR_SOURCES))
         alm = whole_block(harmonics(split_maps(cube), lmax, 3 if polarized else 1, f"channel {name}"))
         if catalog is not None:
-            catalog = sources.checked_catalog(catalog, f"source_catalogs of {name}")
+            source = f"source_catalogs of {name}"
+            if isinstance(catalog, xr.DataArray) and catalog.chunks:
+                catalog = task(sources.checked_catalog, whole_block(catalog.data), source)
+            else:
+                catalog = sources.checked_catalog(catalog, source)
             holes.append(task(sources.listed_by_user, catalog, alm, ROWS[group], transfer))
         return holes or [task(sources.detected, alm, ROWS[group], transfer, self.source_threshold)]
 
@@ -199,13 +204,14 @@ def _layout(cubes: Cubes, schemes: Sequence[Scheme], resolution: Resolution, fie
 
 
 def _kept_pixels(found: Mapping[tuple[int, str], Any], schemes: Sequence[Scheme], cubes: Cubes) -> dict[str, Any]:
-    """Each channel's mask of holes. Channels that are subtracted from one another share theirs."""
+    """Each channel's mask of holes. A channel that only makes templates shares those of its partners."""
     names, variables = list(cubes), {}
     links = [connected_components(np.abs(signs.T @ signs))[1] for signs in (s.signs(names) for s in schemes)]
-    for index, cube in enumerate(cubes.values()):
+    for index, (name, cube) in enumerate(cubes.items()):
         nside, masks = cube.attrs["nside"], []
         for group, linked in enumerate(links):
             partners = [names[c] for c in np.flatnonzero(linked == linked[index])]
+            partners = [name] if name in schemes[group].cleaned else partners
             masks.append(task(sources.kept_by_all, [one for n in partners for one in found.get((group, n), [])], nside))
         kept = da.from_delayed(task(np.stack, masks), (len(masks), npix_of(nside)), bool)
         variables[f"kept_{index}"] = (("mask_field", f"cell_{nside}"), kept)

@@ -15,12 +15,13 @@ from cubesep.errors import InputError
 from cubesep.separators.resolution import Resolution
 from cubesep.separators.sevem.cleaning import Cleaning
 from cubesep.separators.sevem.sources import COLUMNS
-from cubesep.separators.solution import Cubes, Maps, Solution, channel_harmonics, full_maps
+from cubesep.separators.solution import Cubes, Maps, Solution, channel_harmonics
 from cubesep.sphere.alm import alm_size, filtered, lmax_of
 from cubesep.sphere.dipole import dipole_harmonics, fit_dipole
 from cubesep.sphere.healpix import analyse, synthesize
 from cubesep.sphere.inpaint import Inpainter
 from cubesep.sphere.windows import high_pass, ratio
+from cubesep.theory.spectra import fiducial_spectra
 
 ROWS = (slice(0, 1), slice(1, 3))  # of T and of P, among the fields or the Stokes parameters
 _ARRAYS = ("template_sign", "resolution", "template_window", "coefficient", "combination")
@@ -49,40 +50,46 @@ class SEVEMSolution(Solution):
         arrays = [self.frozen(name) for name in _ARRAYS]
         return task(_cleanings, shared_value(deconvolution), self["channel_lmax"].values, targets, *arrays)
 
-    def products(self, sky: xr.DataTree) -> dict[str, xr.Dataset]:
-        """`cleaned_<channel>` with its splits, the `coefficients`, and the catalog of `sources`."""
-        cubes, products = self.matching_cubes(sky), {}
-        leading = leading_labels(next(iter(cubes.values()))) or {"split": ["full"]}
-        skies = [{name: split_maps(cube, split) for name, cube in cubes.items()} for split in leading["split"]]
-        read, (full, deconvolution) = [self.read(one, cubes)[0] for one in skies], self.read(full_maps(cubes), cubes)
-        cleanings, nside = self._cleanings(deconvolution), self.dataset.attrs["nside"]
-        for index, name in enumerate(self["cleaned"].values):
-            groups = np.flatnonzero(self["is_cleaned"].values[:, index]).tolist()
-            rows = ROWS[groups[-1]].stop
+    def product_kinds(self) -> dict[str, str]:
+        tables = {name: name for name in ("coefficients", "sources")}
+        return {f"cleaned_{name}": "cleaned" for name in self["cleaned"].values} | tables
 
-            def cleaned(alms: Sequence[da.Array], index: int = index, groups: list[int] = groups) -> Any:
-                return task(_one_channel, cleanings, [whole_block(alm) for alm in alms], index, groups)
+    def _cleaned(self, name: str, cubes: Cubes) -> xr.Dataset:
+        """One cleaned frequency map, with its splits."""
+        index, nside = self.dataset.indexes["cleaned"].get_loc(name), self.dataset.attrs["nside"]
+        groups = np.flatnonzero(self["is_cleaned"].values[:, index]).tolist()
+        leading = leading_labels(cubes[name]) or {"split": ["full"]}
 
-            dipole = task(stray_dipole, cleaned(full), self.frozen("mask"), nside)
-            shape = (rows, alm_size(self.dataset.attrs["lmax"]))
-            alm = da.stack([da.from_delayed(task(np.add, cleaned(one), dipole), shape, np.complex64) for one in read])
-            transfer = self["resolution"].values[[0, -1, -1], index][:rows]
-            maps = self.finish(maps_of(alm, nside))
-            described = {key: cubes[name].attrs[key] for key in ("channel", "freq_ghz")}
-            width = max(cubes[name].attrs["fwhm_arcmin"], self.dataset.attrs["fwhm_arcmin"])
-            cube = self.cube(maps, leading, transfer, kind="cleaned", fwhm_arcmin=width, **described)
-            products[f"cleaned_{name}"] = cube.assign(mask=self["mask"].isel(mask_field=slice(groups[-1] + 1)))
-        coefficients = self["coefficient"].where(self["serves"]).reset_coords(drop=True)
-        products["coefficients"] = coefficients.to_dataset().assign_attrs(kind="coefficients")
+        def cleaned(split: str) -> Any:
+            alms, deconvolution = self.read({name: split_maps(cube, split) for name, cube in cubes.items()}, cubes)
+            return task(_one_channel, self._cleanings(deconvolution), list(map(whole_block, alms)), index, groups)
+
+        dipole = task(stray_dipole, cleaned("full"), self.frozen("mask"), nside)
+        shape = (ROWS[groups[-1]].stop, alm_size(self.dataset.attrs["lmax"]))
+        alms = [
+            da.from_delayed(task(np.add, cleaned(split), dipole), shape, np.complex64) for split in leading["split"]
+        ]
+        transfer = self["resolution"].values[[0, -1, -1], index]
+        width = max(cubes[name].attrs["fwhm_arcmin"], self.dataset.attrs["fwhm_arcmin"])
+        described = {"channel": name, "freq_ghz": cubes[name].attrs["freq_ghz"], "fwhm_arcmin": width}
+        maps, mask = self.finish(maps_of(da.stack(alms), nside)), self["mask"].isel(mask_field=slice(groups[-1] + 1))
+        if groups == [1]:  # cleaned in Q and U only
+            maps, mask = maps * np.array([[np.nan], [1], [1]], np.float32), mask * np.array([[False], [True]])
+        return self.cube(maps, leading, transfer, **described).assign(mask=mask)
+
+    def _coefficients(self, *_: Any) -> xr.Dataset:
+        """Tables 7 to 9."""
+        return self["coefficient"].where(self["serves"]).reset_coords(drop=True).to_dataset()
+
+    def _sources(self, *_: Any) -> xr.Dataset:
         columns = self["sources"].reset_coords(drop=True).to_dataset("column")
         for name, unit in COLUMNS.items():
             columns[name].attrs["units"] = unit
-        products["sources"] = columns.assign_coords(channel=self["channel"].values).assign_attrs(kind="sources")
-        return products
+        return columns.assign_coords(channel=self["channel"].values).drop_attrs(deep=False)
 
-    def sources(self) -> Any:
-        """The catalog, as a pandas table: the most significant first."""
-        table = self["sources"].to_pandas().dropna().rename_axis(columns=None)
+    def catalog(self) -> Any:
+        """The sources, as a pandas table: the most significant first."""
+        table: Any = self["sources"].dropna("source").to_pandas()
         table["channel"] = self["channel"].values[table.pop("channel_index").astype(int)]
         return table.astype({"polarized": bool, "after_cleaning": bool})
 
@@ -116,7 +123,7 @@ def _cleanings(
     cleanings = []
     for group, rows in enumerate(ROWS[: 1 + (max(map(len, deconvolution)) > 1)]):
         members = np.flatnonzero(limits[rows.start] >= 0)
-        windows = [deconvolution[c][rows] for c in members]
+        windows = [deconvolution[c][rows] for c in members.tolist()]
         places = np.searchsorted(members, targets).clip(max=members.size - 1)  # any, for one that is not cleaned here
         fitted = (resolution[group], smoothing[group], coefficients[rows], combination[group])
         cleanings.append((members, Cleaning(windows, places, signs[:, members], *fitted)))
@@ -150,8 +157,8 @@ def _one_channel(cleanings: Any, alms: Sequence[np.ndarray], index: int, groups:
 
 def stray_dipole(cleaned: np.ndarray, masks: np.ndarray, nside: int) -> np.ndarray:
     """The harmonics (field, lm) that remove T's monopole and dipole outside the mask."""
-    offset = np.zeros_like(cleaned)
-    offset[0] = -dipole_harmonics(
-        fit_dipole(synthesize(cleaned[:1], nside)[0], masks[0] != 0), lmax_of(cleaned.shape[1])
-    )
+    offset, lmax = np.zeros_like(cleaned), lmax_of(cleaned.shape[1])
+    if masks[0].any():
+        fitted = fit_dipole(synthesize(cleaned[:1], nside)[0], masks[0] != 0, fiducial_spectra(lmax)[0])
+        offset[0] = -dipole_harmonics(fitted, lmax)
     return offset

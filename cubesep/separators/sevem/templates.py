@@ -112,7 +112,8 @@ def _default_templates(freq_ghz: Mapping[str, float], cleaned: Sequence[str], *,
     others = [name for name in freq_ghz if name not in cleaned]
     low = [name for name in others if freq_ghz[name] < freq_ghz[cleaned[-1]]]
     high = [name for name in reversed(others) if name not in low]
-    lone = high[:1] if high and freq_ghz[high[0]] > _CMB_IS_NEGLIGIBLE_GHZ and not polarized else []
+    dusty = [name for name in high if freq_ghz[name] > _CMB_IS_NEGLIGIBLE_GHZ and not polarized]
+    lone = dusty[: 2 if len(high) == 2 else 1]
     high = high[len(lone) :]
     low += cleaned[: len(low) == 1]
     high += cleaned[-1:] if len(high) == 1 or (high and polarized) else []
@@ -122,4 +123,4 @@ def _default_templates(freq_ghz: Mapping[str, float], cleaned: Sequence[str], *,
         *rest, second, top = cleaned
         templates.append(Template(channels=(top, second), clean=tuple(rest)))
         templates.append(Template(channels=(top, rest[-1]), clean=(second,)))
-    return templates + [Template(channels=(name,)) for name in lone]
+    return templates + [Template(channels=(name,)) for name in reversed(lone)]

@@ -8,31 +8,12 @@ import ducc0
 import numpy as np
 from scipy.spatial import KDTree
 
-from cubesep.separators.covariances import apodized, smoothed
 from cubesep.sphere.alm import filtered, lmax_of
 from cubesep.sphere.detection import Detections, effective_sigma, measure_sources
-from cubesep.sphere.gauss_grid import gauss_grid
 from cubesep.sphere.healpix import analyse, nside_of, pixel_angles, synthesize
 from cubesep.sphere.inpaint import Inpainter
 from cubesep.sphere.points import point_harmonics
 from cubesep.sphere.resample import pixel_means
-
-_APODIZATION_ARCMIN = 120
-_FADING_ARCMIN = 300
-_FADED_SHARE = 0.2
-
-
-def sky_weights(share: np.ndarray, fraction: float | None, own: np.ndarray | None, lmax: int) -> np.ndarray:
-    """Weights on the Gauss grid: the faintest `fraction` of the sky, apodized, times the user's `own`.
-
-    With no fraction, the brightest fifth fades out gradually. It then pins F down without deciding the weights.
-    """
-    grid = gauss_grid(lmax)
-    if fraction is None:
-        faint = smoothed(np.minimum(1, (1 - share) / _FADED_SHARE), _FADING_ARCMIN, grid)
-    else:
-        faint = apodized(share <= fraction, _APODIZATION_ARCMIN * (1 if fraction > 0.9 else 3), grid)
-    return faint * apodized(own, _APODIZATION_ARCMIN, grid)
 
 
 def merged_positions(found: Sequence[Detections], transfer: np.ndarray) -> np.ndarray:

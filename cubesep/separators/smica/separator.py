@@ -18,7 +18,7 @@ from cubesep.errors import InputError
 from cubesep.options import Options
 from cubesep.separators.base import Separator, check_known, cleaned_noise, fit_weight, observed_pixels, with_mask
 from cubesep.separators.confidence import Confidence, confidence_masks
-from cubesep.separators.covariances import cross_spectra, fainter_share, flattening, masked, share_of_modes
+from cubesep.separators.covariances import cross_spectra, fainter_share, flattening, masked, share_of_modes, sky_weights
 from cubesep.separators.distinct import checked_distinct
 from cubesep.separators.resolution import Resolution, channel_reach, cmb_channels
 from cubesep.separators.smica import preparation, steps
@@ -94,7 +94,7 @@ class SMICA(Separator):
     recalibrate: bool = True
     calibration: Calibration = Calibration()
     source_threshold: float = Field(10.0, ge=4)
-    filled_share: float = Field(0.03, ge=0, le=0.5)
+    filled_share: float = Field(0.05, ge=0, le=0.5)
     iterations: int = Field(400, ge=1, le=100_000)
     confidence: SMICAConfidence = SMICAConfidence()
 
@@ -227,13 +227,13 @@ class _Group:
         distinct: Any,
     ) -> None:
         self.rows, self.members, self.bins = rows, reach >= 0, Bins(edges, reach[reach >= 0])
-        self.alms = [task(_rows, alms[c], rows, distinct) for c in np.flatnonzero(self.members)]
-        self.deconvolution = [deconvolution[c][rows, : reach[c] + 1] for c in np.flatnonzero(self.members)]
+        self.alms = [task(_rows, alms[c], rows, distinct) for c in np.flatnonzero(self.members).tolist()]
+        self.deconvolution = [deconvolution[c][rows, : reach[c] + 1] for c in np.flatnonzero(self.members).tolist()]
         self.window, self._own_weight = flattening(self.deconvolution, edges[-1] - 1), own_weight
         self.share = task(fainter_share, self.alms, self.deconvolution, _BRIGHTNESS_ARCMIN)
 
     def data(self, fraction: float | None) -> Any:
-        weights = task(preparation.sky_weights, self.share, fraction, self._own_weight, self.window.size - 1)
+        weights = task(sky_weights, self.share, fraction, self._own_weight, self.window.size - 1)
         alms = [task(masked, *pair, self.window, weights) for pair in zip(self.alms, self.deconvolution, strict=True)]
         return task(Bins.data, self.bins, task(cross_spectra, alms), self.window, task(share_of_modes, weights))
 

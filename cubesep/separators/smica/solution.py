@@ -9,9 +9,10 @@ import numpy as np
 import xarray as xr
 
 from cubesep.cube.lazy import as_lazy, map_rows, maps_of, shared_value, task
-from cubesep.separators.solution import Solution, full_maps
+from cubesep.cube.schema import split_maps
+from cubesep.separators.solution import Cubes, Solution, full_maps
 from cubesep.sphere.alm import add_filtered, alm_size, filtered
-from cubesep.sphere.windows import cut_or_padded, ratio
+from cubesep.sphere.windows import cut_or_padded, high_pass, ratio
 
 
 class SMICASolution(Solution):
@@ -26,22 +27,21 @@ class SMICASolution(Solution):
         failed = [f"{step} in {field}" for field, step in converged.index[~converged.astype(bool)]]
         return f"the fit of {', '.join(failed)} did not converge: raise `iterations`, or lower `rank`" * bool(failed)
 
-    def products(self, sky: xr.DataTree) -> dict[str, xr.Dataset]:
-        """`foreground_<channel>`: the calibrated channel less the CMB, at its own resolution."""
-        cubes = self.matching_cubes(sky)
-        full, transfer = full_maps(cubes), self["transfer"].values
-        cmb, products = self.clean(full, cubes, "sky"), {}
-        for index, (name, cube) in enumerate(cubes.items()):
-            rows = min(cube.sizes["stokes"], len(cmb))
-            own = cube["transfer"].values[:rows]
-            window = ratio(cut_or_padded(own, self.dataset.attrs["lmax"]), transfer[:rows])
-            seen = map_rows(_through, (rows, cmb.shape[1]), np.complex64, cmb, window=window)
-            maps = as_lazy(full[name])[:rows] / self["gain"].data[index].astype(np.float32)
-            described = {key: cube.attrs[key] for key in ("channel", "freq_ghz", "fwhm_arcmin")}
-            products[f"foreground_{name}"] = self.cube(
-                maps - maps_of(seen, cube.attrs["nside"]), {}, own, kind="foreground", **described
-            )
-        return products
+    def product_kinds(self) -> dict[str, str]:
+        return {f"foreground_{name}": "foreground" for name in self["channel"].values}
+
+    def _foreground(self, name: str, cubes: Cubes) -> xr.Dataset:
+        """The calibrated channel less the CMB, at its own resolution."""
+        cube, cmb = cubes[name], self.clean(full_maps(cubes), cubes, "sky")
+        rows = min(cube.sizes["stokes"], len(cmb))
+        own = cube["transfer"].values[:rows]
+        window = ratio(cut_or_padded(own, self.dataset.attrs["lmax"]), self["transfer"].values[:rows])
+        window *= high_pass(self.dataset.attrs["high_pass"], window.shape[1] - 1)[:rows]
+        seen = maps_of(map_rows(_through, (rows, cmb.shape[1]), np.complex64, cmb, window=window), cube.attrs["nside"])
+        maps = as_lazy(split_maps(cube))[:rows] / self["gain"].sel(channel=name).data.astype(np.float32)
+        return self.cube(
+            maps - seen, {}, own, **{key: cube.attrs[key] for key in ("channel", "freq_ghz", "fwhm_arcmin")}
+        )
 
 
 def _through(alm: np.ndarray, *, window: np.ndarray) -> np.ndarray:

@@ -171,7 +171,7 @@ def _gathered(parts: list[tuple[np.ndarray, np.ndarray, Model]], count: int) -> 
             cmb * model.local_error[:, rows : rows + fields],
         )
         for name, values in (("spectrum", model.noise), ("error", model.noise * model.local_error[:, :rows])):
-            result[f"noise_{name}"][np.ix_(where, range(fields), kept)] = values.reshape(len(values), fields, -1)
+            result[f"noise_{name}"][np.ix_(where, np.arange(fields), kept)] = values.reshape(len(values), fields, -1)
         result["left"][where] = model.error_terms[0]
         result["mismatch"][where], result["expected_mismatch"][where] = model.mismatch, model.degrees_of_freedom
     return {name: values if name == "weights" else np.moveaxis(values, 0, -1) for name, values in result.items()}
