@@ -6,7 +6,7 @@ from scipy.spatial import KDTree
 import cubesep
 from cubesep.errors import InputError
 from cubesep.separators.sevem.templates import FieldOptions, choose_scheme
-from cubesep.sky.emitters import SkyModel, through_band
+from cubesep.sky.emitters import SkyModel
 from cubesep.sky.extragalactic import infrared_sources, radio_sources
 from cubesep.sphere.alm import filtered, white_alm
 from cubesep.sphere.detection import best_wavelet, find_sources
@@ -14,6 +14,7 @@ from cubesep.sphere.dipole import dipole_harmonics, fit_dipole
 from cubesep.sphere.healpix import analyse, synthesize
 from cubesep.sphere.points import point_harmonics
 from cubesep.sphere.windows import gaussian_beam
+from cubesep.theory.emission import through_band
 from cubesep.theory.spectra import fiducial_spectra
 from tests.helpers import draw_cmb, high_latitude, real_sky_score, rms
 from tests.skies import changed_sky, planck_like, planck_sky, real_sky, residuals, response

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,11 +12,7 @@ from cubesep.instrument.bandpass import Bandpass
 from cubesep.sphere.alm import add_filtered, alm_size, filtered
 from cubesep.sphere.healpix import analyse, nside_of
 from cubesep.sphere.points import point_harmonics
-
-_BAND_NODES = 16
-_KM_PER_S = 299792.458
-
-Law = Callable[[float], Any]  # µK_RJ per unit of amplitude, at a frequency in GHz
+from cubesep.theory.emission import Law, line_through_band, through_band
 
 
 class SkyModel(NamedTuple):
@@ -26,13 +22,6 @@ class SkyModel(NamedTuple):
     nside: int
     index_scatter: float
     single_greybody: bool
-
-
-def through_band(law: Law, bandpass: Bandpass) -> Any:
-    """µK_CMB per unit of amplitude."""
-    band = bandpass.coarsened(_BAND_NODES)
-    weights = band.weight / bandpass.rj_per_cmb()
-    return sum(weight * law(freq) for freq, weight in zip(band.freq_ghz.tolist(), weights.tolist(), strict=True))
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,8 +43,7 @@ class Line:
     freq_ghz: float
 
     def maps(self, band: Bandpass, stokes: int) -> np.ndarray:
-        width_ghz = self.freq_ghz / _KM_PER_S
-        return self.intensity * (1e6 * width_ghz * band.response_per_ghz(self.freq_ghz) / band.rj_per_cmb())
+        return self.intensity * line_through_band(self.freq_ghz, band)
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ import numpy as np
 
 from cubesep.errors import InputError
 from cubesep.instrument.units import rj_per_cmb
-from cubesep.sky.emitters import Diffuse, Emitter, Law, Line, SkyModel
+from cubesep.sky.emitters import Diffuse, Emitter, Line, SkyModel
 from cubesep.sky.fields import unit_field
 from cubesep.sphere.healpix import nside_of, pixel_angles
 from cubesep.sphere.resample import resample
@@ -17,7 +17,6 @@ from cubesep.sphere.windows import pixel_window, ratio
 from cubesep.theory import emission
 
 DUST_GHZ, LOW_GHZ = 353.0, 30.0
-_CO_RATIOS = (1.0, 0.595, 0.297)
 
 
 class Galaxy:
@@ -101,7 +100,7 @@ def carbon_monoxide(galaxy: Galaxy) -> list[Emitter]:
     column = galaxy.dust_intensity()
     intensity = 0.007 * column / (1 + (300 / column) ** 2) * np.exp(0.4 * galaxy.field("molecules", -2.3))
     excitation = np.exp(galaxy.varying("CO excitation", 0, 2))
-    lines = enumerate(zip(_CO_RATIOS, emission.CO_LINES_GHZ, strict=True))
+    lines = enumerate(zip(emission.CO_RATIOS, emission.CO_LINES_GHZ, strict=True))
     return [Line(intensity * share * excitation**level, freq) for level, (share, freq) in lines]
 
 
@@ -121,5 +120,5 @@ def from_template(name: str, galaxy: Galaxy, maps: np.ndarray, freq_ghz: float) 
     maps = resample(maps, ratio(np.ones(1), pixel_window(native, 5 * min(nside, native) // 2))[: len(maps)], nside)
     maps = maps * float(rj_per_cmb(freq_ghz))
     model = CONTINUA[name](galaxy, maps[:1])
-    law: Law = model.law
+    law: emission.Law = model.law
     return Diffuse((maps if len(maps) > 1 else model.amplitude) / law(freq_ghz), law)

@@ -3,14 +3,34 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
+from cubesep.instrument.bandpass import Bandpass
 from cubesep.instrument.units import KELVIN_PER_GHZ, T_CMB, rj_per_cmb
 
 Parameter = np.ndarray | float
+Law = Callable[[float], Any]  # µK_RJ per unit of amplitude, at a frequency in GHz
 
 CO_LINES_GHZ = (115.271, 230.538, 345.796)
+CO_RATIOS = (1.0, 0.595, 0.297)
+HCN_GHZ = 88.632
+_BAND_NODES = 16
+_KM_PER_S = 299792.458
+
+
+def through_band(law: Law, bandpass: Bandpass) -> Any:
+    """µK_CMB per unit of amplitude."""
+    band = bandpass.coarsened(_BAND_NODES)
+    weights = band.weight / bandpass.rj_per_cmb()
+    return sum(weight * law(freq) for freq, weight in zip(band.freq_ghz.tolist(), weights.tolist(), strict=True))
+
+
+def line_through_band(freq_ghz: float, bandpass: Bandpass) -> float:
+    """µK_CMB per K_RJ km/s."""
+    return 1e6 * freq_ghz / _KM_PER_S * bandpass.response_per_ghz(freq_ghz) / bandpass.rj_per_cmb()
 
 
 def power_law(freq: float, reference: float, index: Parameter) -> np.ndarray:
