@@ -8,6 +8,8 @@ _HOMES = {
     "Bandpass": "instrument.bandpass",
     "Catalog": "catalog",
     "Channel": "instrument.channel",
+    "Commander": "separators.commander.separator",
+    "Component": "separators.commander.components",
     "Cosmology": "theory.spectra",
     "CubesepError": "errors",
     "Mismatch": "stats.mismatch",

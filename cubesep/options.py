@@ -28,8 +28,20 @@ def as_list(value: Any) -> Any:
     return [value] if isinstance(value, int) else value
 
 
+def _as_named_options(value: Any) -> Any:
+    """Names alone, or names with options, in a list or a mapping."""
+    value = as_list(value)
+    if isinstance(value, list | tuple):
+        items = [item if isinstance(item, dict) else {str(item): None} for item in value]
+        value = {name: options for item in items for name, options in item.items()}
+        if len(value) < sum(map(len, items)):
+            raise ValueError("a name appears twice: keep one, or give the second a label of its own")
+    return {name: options or {} for name, options in value.items()} if isinstance(value, dict) else value
+
+
 Nside = Annotated[int, AfterValidator(check_nside)]
 Listed = BeforeValidator(as_list)
+Named = BeforeValidator(_as_named_options)
 
 
 class Options(BaseModel):

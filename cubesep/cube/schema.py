@@ -69,7 +69,13 @@ def map_cube(
 def channel_cube(channel: Channel, maps: Any, leading: Mapping[str, Sequence[Any]], frame: str) -> xr.Dataset:
     """One channel's cube, carrying its transfer function and bandpass."""
     nside = nside_of(maps.shape[-1])
-    described = {"channel": channel.name, "freq_ghz": channel.freq_ghz, "fwhm_arcmin": channel.width_arcmin}
+    described: dict[str, Any] = {
+        "channel": channel.name,
+        "freq_ghz": channel.freq_ghz,
+        "fwhm_arcmin": channel.width_arcmin,
+    }
+    depths = {"depth_uk_arcmin": channel.depth_uk_arcmin, "pol_depth_uk_arcmin": channel.pol_depth_uk_arcmin}
+    described |= {name: depth for name, depth in depths.items() if depth is not None}
     cube = map_cube(maps, leading, channel.transfer(nside, 3 * nside - 1), frame, **described)
     return cube.assign_coords(bandpass=xr.DataArray(channel.band.weight, {"bandpass_ghz": channel.band.freq_ghz}))
 

@@ -16,7 +16,7 @@ from cubesep.pipeline.recipe import ChannelSettings, Recipe
 from cubesep.store.records import digest
 
 _FOR_ALL_CHANNELS = {"pixel_window", "depth_uk_arcmin", "pol_depth_uk_arcmin", "ell_knee", "knee_slope"}
-_SIMULATOR_ONLY = ("depth_uk_arcmin", "pol_depth_uk_arcmin", "ell_knee", "knee_slope", "nside")
+_SIMULATOR_ONLY = ("ell_knee", "knee_slope", "nside")
 
 
 def channels_in(recipe: Recipe) -> dict[str, Channel]:

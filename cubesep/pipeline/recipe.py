@@ -15,7 +15,7 @@ from cubesep.errors import InputError, unknown_name
 from cubesep.formats.maps import MapFile, TemplateFile, UnitName
 from cubesep.formats.tables import BandpassFile, TableFile
 from cubesep.location import Location, as_location
-from cubesep.options import Listed, Nside, Options, as_list
+from cubesep.options import Listed, Named, Nside, Options
 from cubesep.pipeline.yaml_text import load_yaml
 from cubesep.separators.base import HighPass, Separator
 from cubesep.separators.registry import SEPARATORS
@@ -139,25 +139,11 @@ class Rescale(Options):
     noise: Annotated[Literal["measured"] | float, BeforeValidator(_factor)] | None = None
 
 
-def _as_named_options(value: Any) -> Any:
-    """Names alone, or names with options, in a list or a mapping."""
-    value = as_list(value)
-    if isinstance(value, list):
-        items = [item if isinstance(item, dict) else {str(item): None} for item in value]
-        value = {name: options for item in items for name, options in item.items()}
-        if len(value) < sum(map(len, items)):
-            raise ValueError("a name appears twice: keep one, or give the second a label of its own")
-    return {name: options or {} for name, options in value.items()} if isinstance(value, dict) else value
-
-
-_Named = BeforeValidator(_as_named_options)
-
-
 class Recipe(Inputs):
     name: str = Field("run", min_length=1)
     store: Location | None = None
     instrument: str | None = None
-    channels: Annotated[dict[str, ChannelSettings], _Named] = Field(default_factory=dict)
+    channels: Annotated[dict[str, ChannelSettings], Named] = Field(default_factory=dict)
     use: Annotated[list[str], Listed] | None = None
     simulate: SimulateSettings | None = None
     cosmology: Cosmology = Cosmology()
@@ -165,8 +151,8 @@ class Recipe(Inputs):
     mask: MaskFiles = MaskFiles()
     lmax: int | None = Field(None, ge=2)
     output: Output = Output()
-    methods: Annotated[dict[_Label, dict[str, Any]], _Named] = Field(default_factory=dict)
-    analyses: Annotated[dict[str, dict[str, Any]], _Named] = Field(default_factory=dict)
+    methods: Annotated[dict[_Label, dict[str, Any]], Named] = Field(default_factory=dict)
+    analyses: Annotated[dict[str, dict[str, Any]], Named] = Field(default_factory=dict)
 
     @field_validator("name")
     @classmethod

@@ -16,18 +16,23 @@ _SAMPLED_PIXELS = 3072
 _ROUNDING = 1e-14  # of float32 maps, in variance
 
 
-def checked_distinct(cubes: Mapping[str, xr.Dataset], fields: int) -> Any:
-    """A delayed check that no channel is blank, or a copy or a combination of others."""
+def checked_distinct(cubes: Mapping[str, xr.Dataset], fields: int, first: int = 0) -> Any:
+    """A delayed check that no channel is blank, or a copy or a combination of others. With `first` = 1, not in I."""
     samples = [task(_sampled, whole_block(as_lazy(split_maps(cube))), fields) for cube in cubes.values()]
-    return task(_check, samples, list(cubes), [cube.attrs["nside"] for cube in cubes.values()])
+    return task(_check, samples, list(cubes), [cube.attrs["nside"] for cube in cubes.values()], first)
+
+
+def after(value: Any, check: None) -> Any:
+    """As a task, holds a value back until a check has passed."""
+    return value
 
 
 def _sampled(maps: np.ndarray, fields: int) -> np.ndarray:
     return np.nan_to_num(maps[:fields, :: max(1, maps.shape[1] // _SAMPLED_PIXELS) | 1].astype(float))
 
 
-def _check(samples: Sequence[np.ndarray], names: Sequence[str], nsides: Sequence[int]) -> None:
-    for label, rows in (("I", slice(0, 1)), ("Q and U", slice(1, 3))):
+def _check(samples: Sequence[np.ndarray], names: Sequence[str], nsides: Sequence[int], first: int) -> None:
+    for label, rows in (("I", slice(0, 1)), ("Q and U", slice(1, 3)))[first:]:
         for nside in set(nsides):
             group = {n: s[rows].ravel() for n, s, own in zip(names, samples, nsides, strict=True) if own == nside}
             group = {name: values - values.mean() for name, values in group.items() if values.size}

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from cubesep.separators.base import Separator
+from cubesep.separators.commander.separator import Commander
 from cubesep.separators.nilc.separator import NILC
 from cubesep.separators.sevem.separator import SEVEM
 from cubesep.separators.smica.separator import SMICA
 
-SEPARATORS: dict[str, type[Separator]] = {separator.method: separator for separator in (NILC, SEVEM, SMICA)}
+SEPARATORS: dict[str, type[Separator]] = {separator.method: separator for separator in (Commander, NILC, SEVEM, SMICA)}

@@ -189,18 +189,21 @@ def with_corrections(dataset: xr.Dataset, offset: Any, cubes: Cubes) -> xr.Datas
     maps = as_lazy(cubes[dataset["channel"].values[0]]["maps"])
     maps = maps if maps.ndim > 2 else maps[None]
     sample = da.from_delayed(
-        task(np.stack, [task(_sample, whole_block(one)) for one in maps]), (len(maps), _SAMPLED_PIXELS), np.float32
+        task(np.stack, [task(_sample, whole_block(one)) for one in maps]),
+        (len(maps), maps.shape[1] * _SAMPLED_PIXELS),
+        np.float32,
     )
     offset = da.from_delayed(offset, (dataset.sizes["field"], alm_size(dataset.attrs["lmax"])), np.complex64)
     return dataset.assign(offset=(("field", "lm"), offset), sample=(("fitted_split", "sampled_cell"), sample))
 
 
 def _sample(maps: np.ndarray) -> np.ndarray:
-    return maps[..., 0, :: maps.shape[-1] // _SAMPLED_PIXELS].astype(np.float32)
+    return maps[:, :: maps.shape[-1] // _SAMPLED_PIXELS].astype(np.float32).ravel()
 
 
 def _is_among(sample: np.ndarray, known: np.ndarray) -> bool:
     """To within the rounding of a change of unit."""
+    known, sample = known[:, : sample.size], sample[: known.shape[1]]
     return bool((np.abs(known - sample) <= 1e-6 * (np.abs(known) + known.std())).all(axis=1).any())
 
 

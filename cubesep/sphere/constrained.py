@@ -14,7 +14,7 @@ from cubesep.sphere.inpaint import Inpainter
 from cubesep.sphere.threads import share_of_cores
 from cubesep.sphere.windows import ratio
 
-TOLERANCE = 1e-4
+TOLERANCE = 3e-5
 _MOST_ITERATIONS = 300
 _WHITE_SHARE = 1e-4  # of the sky's variance: what a band limit misses of its pixels
 

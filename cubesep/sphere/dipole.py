@@ -20,10 +20,13 @@ def dipole_basis(nside: int, pixels: np.ndarray) -> np.ndarray:
     return np.column_stack([np.ones(pixels.size), ring_base(nside).pix2vec(pixels)])
 
 
-def fit_dipole(values: np.ndarray, kept: np.ndarray, spectrum: np.ndarray) -> np.ndarray:
+def fit_dipole(
+    values: np.ndarray, kept: np.ndarray, spectrum: np.ndarray, error: np.ndarray | None = None
+) -> np.ndarray:
     """The monopole and the dipole's x, y and z of a map within a mask, beside a Gaussian field with that C_ℓ.
 
-    Plain least squares would take a few µK of the CMB's other multipoles for them.
+    Plain least squares would take a few µK of the CMB's other multipoles for them. `error` (cell) is what
+    else the map may hold.
     """
     nside = min(16, max(2, nside_of(kept.size) // 8))
     share = pixel_means(kept, nside)
@@ -34,6 +37,8 @@ def fit_dipole(values: np.ndarray, kept: np.ndarray, spectrum: np.ndarray) -> np
     apart = np.sqrt(np.maximum(2 - 2 * basis[:, 1:] @ basis[:, 1:].T, 0))
     covariance = np.interp(apart, chords, np.polynomial.legendre.legval(1 - chords**2 / 2, power))
     covariance[np.diag_indices(pixels.size)] += power.sum() * (_UNEVEN_PIXELS + (1 - share[pixels]) ** 2)
+    if error is not None:
+        covariance[np.diag_indices(pixels.size)] += (pixel_means(error * kept, nside) / (share + 1e-9))[pixels] ** 2
     solved = cho_solve(cho_factor(covariance, overwrite_a=True), basis)
     means = pixel_means(values * kept, nside)[pixels] / share[pixels]
     return np.linalg.lstsq(solved.T @ basis, solved.T @ means)[0]

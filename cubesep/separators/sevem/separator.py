@@ -24,7 +24,7 @@ from cubesep.separators.base import (
     observed_pixels,
     with_mask,
 )
-from cubesep.separators.distinct import checked_distinct
+from cubesep.separators.distinct import after, checked_distinct
 from cubesep.separators.resolution import Resolution, channel_reach
 from cubesep.separators.sevem import fitting, sources
 from cubesep.separators.sevem.masks import SEVEMConfidence, brightest_residuals
@@ -99,7 +99,7 @@ class SEVEM(Separator):
                 group,
                 scheme,
                 options[group],
-                [task(_after, whole_block(alm), distinct) for alm in alms],
+                [task(after, whole_block(alm), distinct) for alm in alms],
                 deconvolution,
                 task(fit_weight, observed_pixels(cubes), own, group),
                 self.source_threshold,
@@ -160,10 +160,6 @@ class SEVEM(Separator):
             return None
         intensity = da.asarray(self.co_map)
         return lazy_mask(intensity < self.confidence.co_threshold, "co_map")
-
-
-def _after(value: Any, check: None) -> Any:
-    return value
 
 
 def _layout(cubes: Cubes, schemes: Sequence[Scheme], resolution: Resolution, fields: int) -> xr.Dataset:

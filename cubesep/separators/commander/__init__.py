@@ -1,0 +1,1 @@
+"""Bayesian parametric fitting (Appendix A)."""
