@@ -28,6 +28,8 @@ install-check:
 benchmarks: $(VENV)/.peers
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.accuracy
+	$(BIN)/python -m benchmarks.method_speed
+	$(BIN)/python -m benchmarks.method_accuracy
 	$(BIN)/python -m benchmarks.simulation
 	$(BIN)/python -m benchmarks.scale
 

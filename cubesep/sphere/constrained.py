@@ -14,9 +14,9 @@ from cubesep.sphere.inpaint import Inpainter
 from cubesep.sphere.threads import share_of_cores
 from cubesep.sphere.windows import ratio
 
-TOLERANCE = 3e-5
-_MOST_ITERATIONS = 300
-_WHITE_SHARE = 1e-4  # of the sky's variance: what a band limit misses of its pixels
+TOLERANCE = 1e-4
+_MOST_ITERATIONS = 1000
+_WHITE_SHARE = 0.01
 
 
 class Solved(NamedTuple):
@@ -101,6 +101,9 @@ def constrained_fill(
     """
     if kept.all():
         return maps, 0.0
-    white = _WHITE_SHARE * float((spectrum[:, 2:] @ (2 * np.arange(2, spectrum.shape[1]) + 1)).mean()) / (4 * np.pi)
+    # A little white noise stands for what the band limit misses. With less, the solver would crawl to no visible end.
+    typical = np.quantile(spectrum.mean(axis=0), 0.5, weights=np.arange(spectrum.shape[1]), method="inverted_cdf")
+    variance = (spectrum @ (2 * np.arange(spectrum.shape[1]) + 1)).mean() / (4 * np.pi)
+    white = max(_WHITE_SHARE * typical * kept.size / (4 * np.pi), _WHITE_SHARE**2 * variance)
     solved = constrained_realization(maps, kept / np.float32(white), spectrum, rng, tolerance)
     return np.where(kept, maps, synthesize(solved.alm, nside_of(kept.size))), solved.residual

@@ -13,6 +13,7 @@ from cubesep.sphere.resample import pixel_means
 from cubesep.sphere.windows import pixel_window
 
 _UNEVEN_PIXELS = 0.01  # the share of the variance by which pixels of different shapes depart from one window
+_SCATTER, _TEMPLATE = 2.0, 3.0  # times the stated error, as errors are alike over many pixels
 
 
 def dipole_basis(nside: int, pixels: np.ndarray) -> np.ndarray:
@@ -26,7 +27,7 @@ def fit_dipole(
     """The monopole and the dipole's x, y and z of a map within a mask, beside a Gaussian field with that C_ℓ.
 
     Plain least squares would take a few µK of the CMB's other multipoles for them. `error` (cell) is what
-    else the map may hold.
+    else the map may hold: at random, and as a template of either sign.
     """
     nside = min(16, max(2, nside_of(kept.size) // 8))
     share = pixel_means(kept, nside)
@@ -38,7 +39,11 @@ def fit_dipole(
     covariance = np.interp(apart, chords, np.polynomial.legendre.legval(1 - chords**2 / 2, power))
     covariance[np.diag_indices(pixels.size)] += power.sum() * (_UNEVEN_PIXELS + (1 - share[pixels]) ** 2)
     if error is not None:
-        covariance[np.diag_indices(pixels.size)] += (pixel_means(error * kept, nside) / (share + 1e-9))[pixels] ** 2
+        error = pixel_means(error * kept, nside)[pixels] / share[pixels]
+        covariance[np.diag_indices(pixels.size)] += (_SCATTER * error) ** 2
+        faint = error <= np.quantile(error, 0.6)
+        template = error - basis @ np.linalg.lstsq(basis[faint], error[faint])[0]
+        covariance += _TEMPLATE**2 * np.outer(template, template)
     solved = cho_solve(cho_factor(covariance, overwrite_a=True), basis)
     means = pixel_means(values * kept, nside)[pixels] / share[pixels]
     return np.linalg.lstsq(solved.T @ basis, solved.T @ means)[0]

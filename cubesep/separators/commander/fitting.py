@@ -14,7 +14,7 @@ from cubesep.cube.lazy import lazy_variables, task, whole_block
 from cubesep.errors import InputError
 from cubesep.separators.commander import masks
 from cubesep.separators.commander.components import MAIN
-from cubesep.separators.commander.global_fit import Priors, Sample, best_components, fit_globals
+from cubesep.separators.commander.global_fit import Priors, Sample, best_components, fit_globals, recentred
 from cubesep.separators.commander.levels import LevelGraph, level_map, starting_values, tables_of
 from cubesep.separators.commander.noise import PATTERN_NSIDE, ChannelNoise, variance_through
 from cubesep.separators.commander.polarization import patch_parameters
@@ -37,7 +37,7 @@ class LadderFit:
         dataset = graphs[0].dataset
         self._pattern = task(_patterns, noise, dataset.sizes["mask_field"])
         nominal = np.tile(np.eye(len(GLOBALS))[GAIN], (dataset.sizes["channel"], 1))
-        self._globals: Any = task(_unfitted_globals, nominal)
+        self._globals: Any = task(_unfitted_globals, nominal, dataset["prior_mean"].values)
         self._polarized: Any = np.zeros(
             (dataset.sizes["parameter"], npix_of(max(1, options.p.patch_nside))), np.float32
         )
@@ -68,25 +68,24 @@ class LadderFit:
         options, level, is_first = self._options, graph.level, not self._earlier(graph, graph.group)
         noise = [self._noise[c] for c in np.flatnonzero(graph.members).tolist()]
         self._variances.append(task(_variances, noise, graph.windows, graph.group, graph.members))
-        setting = graph.unchosen(
-            self._variances[-1], self._pattern, task(operator.getitem, self._globals, "instrument")
-        )
+        fitted = [task(operator.getitem, self._globals, name) for name in ("instrument", "prior_centre")]
+        setting = graph.unchosen(self._variances[-1], self._pattern, *fitted)
         if is_first:
             deconvolution = [ratio(window, level.transfer) for window in graph.windows]
             self._share = task(fainter_share, graph.alms, deconvolution, _BRIGHTNESS_ARCMIN)
         sample = self._sample(graph, noise, _SAMPLED_SHARE)
         given = level.options.components or (is_first and (options.p.components if graph.group else options.components))
         if graph.group:
-            places = graph.dataset.indexes["parameter"].get_indexer(graph.parameters[graph.tables.model.amplitudes :])
+            places = graph.places[graph.tables.model.amplitudes :]
             if is_first:
-                fitted = task(patch_parameters, setting, self._sample(graph, noise, 0.97), options.p.patch_nside)
-                self._polarized = task(_placed, self._polarized, places, fitted)
+                own = task(patch_parameters, setting, self._sample(graph, noise, 0.97), options.p.patch_nside)
+                self._polarized = task(_placed, self._polarized, places, own)
             temperature = self._earlier(graph, 0) if graph.dataset.attrs["p_from_t"] else []
             graph.spectral = graph.spectral_from(temperature, task(operator.getitem, self._polarized, places))
         first_guess = np.isin(graph.parameters[: graph.tables.model.amplitudes], ["cmb", *MAIN])
         if is_first and not graph.group:
             decided = task(_components_and_globals, setting, sample, options.priors(graph), first_guess, bool(given))
-            self._globals = task(_over_all_channels, self._globals, decided, graph.members)
+            self._globals = task(_over_all_channels, self._globals, decided, graph.members, graph.places)
         else:
             decided = task(_components, setting, sample, graph.spectral, first_guess, bool(given))
         graph.setting = task(operator.getitem, decided, "setting")
@@ -162,6 +161,7 @@ class LadderFit:
                 ("instrument", "instrument_fitted", "instrument_error"), ("channel global_parameter", float)
             ),
             instrument_covariance=("flat_global other_flat_global", float),
+            prior_centre=("parameter", float),
             gain=("channel", float),
             global_converged=("", bool),
         )
@@ -237,12 +237,17 @@ def _components_and_globals(
     setting: Setting, sample: Sample, priors: Priors, first_guess: np.ndarray, given: bool
 ) -> dict[str, Any]:
     """A rich model would take wrong gains for foregrounds, so it is the first guess that is calibrated."""
-    fitted = fit_globals(replace(setting, used=first_guess | given), sample, priors)
+    setting = replace(setting, used=first_guess | given)
+    if priors.movable.any():
+        offsets = fit_globals(setting, sample, priors._replace(gain=0, shift=0))["instrument"]
+        setting = recentred(replace(setting, instrument=offsets), sample, priors.movable)
+    fitted = fit_globals(setting, sample, priors) | {"prior_centre": setting.model.mean}
     return fitted | _components(replace(setting, instrument=fitted["instrument"]), sample, None, first_guess, given)
 
 
-def _unfitted_globals(nominal: np.ndarray) -> dict[str, Any]:
+def _unfitted_globals(nominal: np.ndarray, prior_mean: np.ndarray) -> dict[str, Any]:
     fixed = {
+        "prior_centre": prior_mean,
         "instrument": nominal,
         "instrument_fitted": nominal,
         "instrument_error": 0 * nominal,
@@ -251,9 +256,12 @@ def _unfitted_globals(nominal: np.ndarray) -> dict[str, Any]:
     return fixed | {"instrument_covariance": np.zeros((nominal.size, nominal.size)), "global_converged": True}
 
 
-def _over_all_channels(unfitted: Mapping[str, Any], fitted: Mapping[str, Any], members: np.ndarray) -> dict[str, Any]:
+def _over_all_channels(
+    unfitted: Mapping[str, Any], fitted: Mapping[str, Any], members: np.ndarray, parameters: np.ndarray
+) -> dict[str, Any]:
     names = {"instrument": "instrument", "instrument_fitted": "fitted", "instrument_error": "error"}
     result = {name: _placed(unfitted[name], members, fitted[key]) for name, key in names.items()}
+    result["prior_centre"] = _placed(unfitted["prior_centre"], parameters, fitted["prior_centre"])
     flat = np.ix_(*[np.repeat(members, len(GLOBALS))] * 2)
     result["instrument_covariance"] = _placed(unfitted["instrument_covariance"], flat, fitted["covariance"])  # type: ignore[arg-type]
     return result | {"gain": result["instrument"][:, GAIN], "global_converged": fitted["converged"]}

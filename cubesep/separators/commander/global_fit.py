@@ -15,7 +15,8 @@ from cubesep.sphere.dipole import dipole_basis
 from cubesep.sphere.healpix import ring_base
 
 _SIGMAS = 2
-_GAIN_ERROR_PER_MISFIT = 0.002  # a wrong model biases the gains alike over the whole sky
+_RECENTRINGS = 8
+_GAIN_BIAS = 0.001  # from a wrong model, alike over the sky: it grows with the misfit, and with the foregrounds
 _SPECTRAL_FREEDOM = 0.02
 _GLOBAL_PIXELS = 10_000
 _OFFSET_PRIOR = 1e4  # times the channel's scatter over the sample: it only keeps the equations regular
@@ -81,6 +82,18 @@ def _patches(setting: Setting, sample: Sample, nside: int) -> np.ndarray:
     return ring_base(nside).ang2pix(ring_base(setting.nside).pix2ang(sample.pixels))
 
 
+def recentred(setting: Setting, sample: Sample, movable: np.ndarray) -> Setting:
+    """With the `movable` priors centred on what their components show where they are brightest."""
+    sample, owner = sample.thinned(_GLOBAL_PIXELS), setting.model.owner
+    for _ in range(_RECENTRINGS if movable.any() else 0):
+        parameters, mean = setting.fit(sample.data[:, 0], sample.pixels).parameters, setting.model.mean.copy()
+        for index in np.flatnonzero(movable & setting.used[owner]):
+            amplitude = parameters[owner[index]]
+            mean[index] = np.median(parameters[index, amplitude >= np.quantile(amplitude, 0.9)]).clip(-0.6, 0.6)
+        setting = setting.with_prior_means(mean)
+    return setting
+
+
 def default_references(setting: Setting, first: int) -> list[int]:
     """A channel for each amplitude, whose global parameters are taken as known: `first`, and the most unlike it."""
     everywhere = setting.used & np.array([not len(discs) for discs in setting.regions])
@@ -98,6 +111,7 @@ class Priors(NamedTuple):
     shift: float
     offset_references: list[int] | None
     references: list[int] | None
+    movable: np.ndarray  # (parameter): the spectral priors that the user has left to the data
     main: int  # the channel that is always among the default references
 
 
@@ -119,8 +133,10 @@ def fit_globals(setting: Setting, sample: Sample, priors: Priors) -> dict[str, A
         loose[:, SHIFT] = np.where(width[:, GAIN] > 0, max(priors.shift, _SPECTRAL_FREEDOM), 0)
         fitted, covariance, *_ = _maximum(setting, sample, loose)
         gains, gain_covariance = fitted.instrument[:, GAIN], covariance[GAIN :: len(GLOBALS), GAIN :: len(GLOBALS)]
-        misfit = _excess(fitted, fitted.fit(sample.data[:, 0], sample.pixels)) - 1
-        gain_covariance = gain_covariance + np.diag((width[:, GAIN] > 0) * misfit * _GAIN_ERROR_PER_MISFIT**2)
+        fit = fitted.fit(sample.data[:, 0], sample.pixels)
+        dilution = (sample.data[:, 0] - fit.parameters[0]).var(axis=1) / fit.parameters[0].var()
+        bias = _GAIN_BIAS**2 * (4 * (_excess(fitted, fit) - 1) + dilution)
+        gain_covariance = gain_covariance + np.diag((width[:, GAIN] > 0) * bias)
     known = (width[:, GAIN] > 0) & (np.diag(gain_covariance) < _LARGEST_GAIN_ERROR**2)
     excess, among = gains[known] - 1, np.ix_(known, known)
     if not known.any() or chi2.sf(excess @ np.linalg.solve(gain_covariance[among], excess), known.sum()) > _CHANCE:

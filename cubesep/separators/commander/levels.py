@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -78,7 +79,8 @@ class LevelGraph:
         self.members = np.isin(dataset["channel"].values, level.channels)
         self.candidates = dataset["candidate"].sel(level=level.name).values
         self.tables = tables_of(dataset).part(self.candidates, self.members, signed=self.group > 0)
-        self.parameters = dataset["parameter"].values[self.candidates[tables_of(dataset).model.owner]].tolist()
+        self.places = np.flatnonzero(self.candidates[tables_of(dataset).model.owner])
+        self.parameters = dataset["parameter"].values[self.places].tolist()
         places = np.flatnonzero(self.members).tolist()
         self.alms = [task(_rows, alms[c], level.rows) for c in places]
         self.windows = [deconvolution[c][level.rows, : level.lmax + 1] * level.transfer for c in places]
@@ -89,12 +91,12 @@ class LevelGraph:
         """How many independent values the noise has over the sky, once the channels are brought to this level."""
         return 4 * np.pi * float(np.median([variance_through(w[0] ** 0, w[0]) for w in self.windows]))
 
-    def unchosen(self, variance: Any, pattern: Any, instrument: Any) -> Any:
-        """A delayed setting with every candidate component, from arrays over all the solution's channels."""
+    def unchosen(self, variance: Any, pattern: Any, instrument: Any, prior_centre: Any) -> Any:
+        """A delayed setting with every candidate component, from arrays over all channels and parameters."""
         discs, owner = self.dataset["regions"].values, self.dataset["region_component"].values
         regions = tuple(discs[owner == index] for index in np.flatnonzero(self.candidates))
         fixed = shared_value((self.level, self.tables, self.members, regions, self.dataset.attrs["pixel_fit"]))
-        return task(_setting, fixed, variance, pattern, instrument)
+        return task(_setting, fixed, variance, pattern, instrument, task(operator.getitem, prior_centre, self.places))
 
     @cached_property
     def fitted(self) -> da.Array:
@@ -152,12 +154,15 @@ def level_map(alm: np.ndarray, window: np.ndarray, nside: int) -> np.ndarray:
     return synthesize(filtered(alm, window), nside)
 
 
-def _setting(fixed: Any, variance: np.ndarray, pattern: np.ndarray, instrument: np.ndarray) -> Setting:
+def _setting(
+    fixed: Any, variance: np.ndarray, pattern: np.ndarray, instrument: np.ndarray, mean: np.ndarray
+) -> Setting:
     level, tables, members, regions, (model_error, iterations) = fixed
     group, used, instrument = level.rows.start, np.ones(tables.model.amplitudes, bool), instrument[members]
     if group:
         instrument[:, :GAIN] = 0
     noise = (variance[members], pattern[group, members])
+    tables = tables._replace(model=tables.model._replace(mean=mean))
     return Setting(level.nside, tables, used, *noise, instrument, regions, model_error, 0 if group else int(iterations))
 
 

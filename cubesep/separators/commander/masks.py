@@ -22,7 +22,6 @@ from cubesep.theory.spectra import fiducial_spectra
 _PROCESSING_LIMITS = (0.8, 5.0)  # beyond these a fill is nearer the truth
 _CONFIDENCE_LIMITS = (0.15, 3.0)
 _UNSEEN_SHARE = 0.03
-_COHERENCE = 4.0  # such errors are alike over many pixels, and do not average down
 
 
 class Masks(NamedTuple):
@@ -96,8 +95,9 @@ def filled_harmonics(
     spectrum = spectrum + float(np.median(noise)) ** 2 * shape
     if len(cmb) == 1 and kept.any():
         cmb = cmb - synthesize(
-            dipole_harmonics(fit_dipole(cmb[0], kept, spectrum[0], _COHERENCE * masks.error), 1)[None], level.nside
+            dipole_harmonics(fit_dipole(cmb[0], kept, spectrum[0], masks.error), 1)[None], level.nside
         )
+        spectrum[0, :2] = spectrum[0, 2]
     rng = np.random.default_rng([seed, *level.name.encode()])
     filled, residual = constrained_fill(cmb, kept, spectrum, rng, tolerance)
     return analyse(filled, level.lmax), residual

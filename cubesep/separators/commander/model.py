@@ -12,7 +12,7 @@ from cubesep.errors import InputError
 from cubesep.instrument.bandpass import Bandpass
 from cubesep.separators.commander.components import Component
 
-DEGREE = 7
+DEGREE = 6
 _NODES = np.cos(np.pi * (np.arange(2 * DEGREE) + 0.5) / (2 * DEGREE))
 _LARGEST_TABLE_ERROR = 0.01
 _SHIFT = 1e-3

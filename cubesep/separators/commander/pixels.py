@@ -6,14 +6,17 @@ The amplitudes are solved exactly for each trial of the spectral parameters, whi
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
 
 from cubesep.separators.commander.model import DEGREE, Model
 
-kernel = numba.njit(nogil=True, cache=True, error_model="numpy", fastmath={"contract", "reassoc", "arcp", "nsz"})
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "fastmath": {"contract", "reassoc", "arcp", "nsz"}}
+kernel = numba.njit(nogil=True, cache=True, **_OPTIONS)
+# Counting references to the twenty arrays of each call would take longer than its arithmetic.
+inner = numba.njit(_nrt=False, **_OPTIONS)
 _TOLERANCE = 1e-3  # in χ²
 _RIDGE = 1e-13
 
@@ -44,11 +47,11 @@ def scratch_for(model: Model) -> Scratch:
     return Scratch(*arrays, *bounds, *[np.zeros(count, np.int64), np.zeros((4, channels))])
 
 
-@kernel
+@inner
 def set_responses(model: Model, x: np.ndarray, s: Scratch) -> None:
     """Fill the amplitudes' rows of the Jacobian, and the slopes."""
     channels = s.data.size
-    value, along_second, inner, inner_slope = s.horner[0], s.horner[1], s.horner[2], s.horner[3]
+    value, along_second, row, row_slope = s.horner[0], s.horner[1], s.horner[2], s.horner[3]
     for k in range(len(model.constant)):
         start, count = model.first[k], model.first[k + 1] - model.first[k]
         if count == 0 or s.upper[k] == 0:
@@ -60,22 +63,22 @@ def set_responses(model: Model, x: np.ndarray, s: Scratch) -> None:
             value[c] = along_second[c] = s.slopes[start, c] = 0.0
         for i in range(DEGREE, -1, -1):
             for c in range(channels):
-                inner[c] = inner_slope[c] = 0.0
+                row[c] = row_slope[c] = 0.0
             for j in range(DEGREE - i if count > 1 else 0, -1, -1):
                 for c in range(channels):
-                    inner_slope[c] = inner_slope[c] * v + inner[c]
-                    inner[c] = inner[c] * v + model.polynomial[k, i, j, c]
+                    row_slope[c] = row_slope[c] * v + row[c]
+                    row[c] = row[c] * v + model.polynomial[k, i, j, c]
             for c in range(channels):
                 s.slopes[start, c] = s.slopes[start, c] * u + value[c]
-                value[c] = value[c] * u + inner[c]
-                along_second[c] = along_second[c] * u + inner_slope[c]
+                value[c] = value[c] * u + row[c]
+                along_second[c] = along_second[c] * u + row_slope[c]
         for c in range(channels):
             s.jacobian[k, c] = math.exp(value[c])
             if count > 1:
                 s.slopes[start + 1, c] = along_second[c]
 
 
-@kernel
+@inner
 def cost(model: Model, x: np.ndarray, s: Scratch) -> float:
     """χ² with the priors' part. Sets the residuals."""
     total = 0.0
@@ -90,7 +93,7 @@ def cost(model: Model, x: np.ndarray, s: Scratch) -> float:
     return total
 
 
-@kernel
+@inner
 def set_normal_equations(model: Model, x: np.ndarray, s: Scratch, start: int, count: int) -> None:
     """The curvature's rows from `start`, and the pull, of the first `count` parameters."""
     for k in range(len(model.constant) if count > len(model.constant) else 0):
@@ -112,7 +115,7 @@ def set_normal_equations(model: Model, x: np.ndarray, s: Scratch, start: int, co
         s.curvature[i, i] = s.curvature[i, i] * (1 + _RIDGE) + model.precision[i]
 
 
-@kernel
+@inner
 def factorize(s: Scratch, free: int) -> None:
     """The diagonal holds reciprocals."""
     for i in range(free):
@@ -123,7 +126,7 @@ def factorize(s: Scratch, free: int) -> None:
             s.root[i, j] = total * s.root[j, j] if j < i else 1 / math.sqrt(total) if total > 0 else 0.0
 
 
-@kernel
+@inner
 def solve_forward(s: Scratch, free: int) -> None:
     for i in range(free):
         for k in range(i):
@@ -131,7 +134,7 @@ def solve_forward(s: Scratch, free: int) -> None:
         s.step[i] *= s.root[i, i]
 
 
-@kernel
+@inner
 def solve_backward(s: Scratch, free: int) -> None:
     for i in range(free - 1, -1, -1):
         for k in range(i + 1, free):
@@ -139,7 +142,7 @@ def solve_backward(s: Scratch, free: int) -> None:
         s.step[i] *= s.root[i, i]
 
 
-@kernel
+@inner
 def _descend(x: np.ndarray, s: Scratch, count: int) -> tuple[float, int]:
     """Move the first `count` parameters to the quadratic's minimum within their bounds, by active sets.
 
@@ -186,7 +189,7 @@ def _descend(x: np.ndarray, s: Scratch, count: int) -> tuple[float, int]:
     return fall, free
 
 
-@kernel
+@inner
 def _best_amplitudes(model: Model, x: np.ndarray, s: Scratch) -> tuple[float, int]:
     set_responses(model, x, s)
     cost(model, x, s)
@@ -195,7 +198,7 @@ def _best_amplitudes(model: Model, x: np.ndarray, s: Scratch) -> tuple[float, in
     return cost(model, x, s), free
 
 
-@kernel
+@inner
 def load(model: Model, data: np.ndarray, present: np.ndarray, pixel: int, s: Scratch) -> None:
     """One pixel's data, and its bounds: a component is held at zero outside its regions."""
     for c in range(s.data.size):
@@ -323,10 +326,12 @@ def maximize(
 def _jacobians(model: Model, parameters: np.ndarray, out: np.ndarray, s: Scratch) -> None:
     x = np.zeros(model.mean.size)
     for pixel in range(len(out)):
-        x[:] = parameters[:, pixel]
+        for i in range(x.size):
+            x[i] = parameters[i, pixel]
         set_responses(model, x, s)
         set_normal_equations(model, x, s, x.size, x.size)
-        out[pixel] = s.jacobian
+        for i, c in np.ndindex(s.jacobian.shape):
+            out[pixel, i, c] = s.jacobian[i, c]
 
 
 def jacobians(model: Model, parameters: np.ndarray) -> np.ndarray:

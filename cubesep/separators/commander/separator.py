@@ -38,6 +38,7 @@ from cubesep.separators.solution import (
     full_maps,
     with_corrections,
 )
+from cubesep.sphere.alm import add_filtered
 from cubesep.sphere.constrained import TOLERANCE
 from cubesep.sphere.healpix import npix_of
 from cubesep.sphere.resample import wholly_inside
@@ -117,7 +118,7 @@ class Commander(Separator):
         dataset = dataset.assign(fit.variables())
 
         filled = [task(operator.getitem, fill, 0) for fill in fit.fills]
-        hybrid, unmasked = task(joined, tuple(levels), filled, dataset["transfer"].values), CommanderSolution(dataset)
+        hybrid, unmasked = task(_hybrid, tuple(levels), filled, dataset["transfer"].values), CommanderSolution(dataset)
         linear = unmasked.combine(calibrated(alms, unmasked.frozen("gain")), deconvolution)
         dataset = with_corrections(dataset, task(operator.sub, hybrid, whole_block(linear)), cubes)
         last = {level.rows.start: fit.masks[level.name] for level in levels}
@@ -133,9 +134,13 @@ class Commander(Separator):
             given and [names.index(name) for name in given] for given in (options.offset_references, options.references)
         )
         main = int(np.abs(np.log(freq / 143)).argmin())
-        return Priors(
-            options.offsets, options.gain_prior, options.shift_prior, offsets or None, references or None, main
+        own = [name for name, one in (self.components or {}).items() if one.parameters or one.law]
+        model = graph.tables.model
+        movable = ~np.isin(np.array(graph.parameters)[model.owner], own) & (
+            np.arange(model.owner.size) >= model.amplitudes
         )
+        widths = (options.offsets, options.gain_prior, options.shift_prior)
+        return Priors(*widths, offsets or None, references or None, movable, main)
 
     def _components(self, levels: Sequence[Level]) -> dict[str, Component]:
         """Every component that some level may fit, the main ones first."""
@@ -211,6 +216,15 @@ class Commander(Separator):
             "sampling": self.sampling.model_dump_json() * (self.mode == "gibbs"),
         }
         return xr.Dataset(variables, {name: labels(values) for name, values in coords.items()}, attrs)
+
+
+def _hybrid(levels: Sequence[Level], filled: Sequence[np.ndarray], transfer: np.ndarray) -> np.ndarray:
+    """With the monopole and dipole of the widest level, which leave none where the sky is clean."""
+    hybrid = joined(levels, filled, transfer)
+    for level, alm in zip(levels, filled, strict=True):
+        if not level.rows.start:
+            add_filtered(hybrid[0], alm[0], np.full(2, level.window[2]))
+    return hybrid
 
 
 def _confidence(masks: Sequence[Any], nside: int) -> np.ndarray:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import ducc0
 import numpy as np
@@ -36,6 +36,9 @@ class Setting:
     @property
     def degrees_of_freedom(self) -> int:
         return max(1, len(self.variance) - int(self.used.sum()))
+
+    def with_prior_means(self, mean: np.ndarray) -> Setting:
+        return replace(self, tables=self.tables._replace(model=self.tables.model._replace(mean=mean)))
 
     def calibrated(self, data: np.ndarray, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Data (channel, pixel) less the offsets and over the gains, and their variances."""

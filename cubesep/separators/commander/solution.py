@@ -63,21 +63,20 @@ class CommanderSolution(Solution):
         for index, level in enumerate(levels_of(self.dataset)):
             graph = LevelGraph(level, self.dataset, list(map(whole_block, alms)), deconvolution)
             variance, used = (whole_block(da.asarray(self[name].data)[index]) for name in ("noise_variance", "used"))
-            setting = graph.unchosen(variance, self.frozen("noise_pattern"), self.frozen("instrument"))
+            setting = graph.unchosen(variance, *map(self.frozen, ("noise_pattern", "instrument", "prior_centre")))
             graph.setting = task(_with_used, setting, used, graph.candidates)
             if graph.group:
-                own = task(operator.getitem, self.frozen("polarized_parameters"), self._spectral_places(graph))
+                own = task(
+                    operator.getitem, self.frozen("polarized_parameters"), graph.places[graph.tables.model.amplitudes :]
+                )
                 temperature = [one for one in graphs.values() if not one.group and self.dataset.attrs["p_from_t"]]
                 graph.spectral = graph.spectral_from(temperature, own)
             graphs[level.name] = graph
         return graphs
 
-    def _spectral_places(self, graph: LevelGraph) -> np.ndarray:
-        return self.dataset.indexes["parameter"].get_indexer(graph.parameters[graph.tables.model.amplitudes :])
-
     def physical(self, graph: LevelGraph, scaled: Any) -> dict[str, tuple[Any, dict[str, str]]]:
         """Each of a level's parameters in its unit, NaN if its component is not used; from (..., parameter, cell)."""
-        places = self.dataset.indexes["parameter"].get_indexer(graph.parameters)
+        places = graph.places
         used = da.asarray(self["used"].sel(level=graph.level.name).data)[np.flatnonzero(graph.candidates)]
         blank = da.where(used[graph.tables.model.owner], np.float32(0), np.float32("nan"))
         offset, factor = (self[name].values[places] for name in ("parameter_offset", "parameter_factor"))

@@ -16,6 +16,7 @@ from cubesep.separators.commander.pixels import (
     Scratch,
     cost,
     factorize,
+    inner,
     kernel,
     load,
     scratch_for,
@@ -26,7 +27,7 @@ from cubesep.separators.commander.pixels import (
 )
 
 
-@kernel
+@inner
 def _list_movable(s: Scratch, count: int) -> int:
     free = 0
     for i in range(count):
@@ -35,7 +36,7 @@ def _list_movable(s: Scratch, count: int) -> int:
     return free
 
 
-@kernel
+@inner
 def _profile(model: Model, x: np.ndarray, s: Scratch) -> float:
     """χ² at the best unconstrained amplitudes. Leaves the Cholesky factor, and in `step` those less x's, whitened."""
     set_responses(model, x, s)
