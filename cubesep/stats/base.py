@@ -10,10 +10,11 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 
-from cubesep.cube.lazy import lazy_mask, task, whole_block
-from cubesep.cube.schema import MASK_FIELDS, common_frame, mask_fields, validate
+from cubesep.cube.lazy import as_lazy, lazy_mask, task, whole_block
+from cubesep.cube.schema import MASK_FIELDS, common_frame, mask_fields, split_maps, validate
 from cubesep.errors import InputError, unknown_name
 from cubesep.options import Options
+from cubesep.sphere.masks import check_enough_sky
 from cubesep.sphere.healpix import nside_of
 from cubesep.sphere.resample import MASK_THRESHOLD, pixel_means
 
@@ -26,6 +27,8 @@ class Analysis(Options, ABC):
     analysis: ClassVar[str]
     version: ClassVar[int]  # raised whenever the same input would give a different result
     needs: ClassVar[tuple[str, ...]]  # kinds of product, in the order that `run` takes them
+    # Keywords of `run` that a recipe fills if it can: "sky", "components" and "templates", each a mapping of cubes.
+    wants: ClassVar[tuple[str, ...]] = ()
 
     @abstractmethod
     def run(self, *products: Any, mask: Any = None) -> xr.Dataset:
@@ -36,26 +39,55 @@ class Analysis(Options, ABC):
         return ""
 
 
-def analysis_masks(cmb: xr.Dataset, mask: Any, stokes: int) -> Any:
-    """The delayed masks (mask_field, cell) of the sky that both the method and the user keep."""
-    fields = mask_fields(stokes)
+def given_masks(mask: Any, stokes: int, source: str = "mask") -> list[Any]:
+    """A user's mask for T and for P, each as a task's argument or None."""
+    if isinstance(mask, xr.Dataset) and "mask" in mask:
+        mask = mask["mask"]
     if isinstance(mask, xr.DataArray) and "mask_field" in mask.dims:
         mask = {name: mask.sel(mask_field=name) for name in mask["mask_field"].values}
-    given = mask if isinstance(mask, Mapping) else dict.fromkeys(fields, mask)
+    given = mask if isinstance(mask, Mapping) else dict.fromkeys(MASK_FIELDS, mask)
     for name in given:
         if name not in MASK_FIELDS:
             raise unknown_name("mask field", name, MASK_FIELDS)
-    shape = (len(fields), cmb.sizes["cell"])
-    confidence = da.asarray(cmb["mask"].data[: len(fields)] != 0) if "mask" in cmb else da.ones(shape, dtype=bool)
-    return task(_kept_by_both, whole_block(confidence), [lazy_mask(given.get(name), f"mask {name}") for name in fields])
+    return [lazy_mask(given.get(name), f"{source} {name}") for name in mask_fields(stokes)]
 
 
-def _kept_by_both(confidence: np.ndarray, given: Sequence[np.ndarray | None]) -> np.ndarray:
+def confidence_masks(cmb: xr.Dataset, stokes: int) -> Any:
+    """A map's own delayed masks (mask_field, cell); the whole sky if it has none."""
+    shape = (len(mask_fields(stokes)), cmb.sizes["cell"])
+    return whole_block(da.asarray(cmb["mask"].data[: shape[0]] != 0) if "mask" in cmb else da.ones(shape, dtype=bool))
+
+
+def analysis_masks(cmb: xr.Dataset, mask: Any, stokes: int) -> Any:
+    """The delayed masks (mask_field, cell) of the sky that both the method and the user keep."""
+    return task(kept_by_both, confidence_masks(cmb, stokes), given_masks(mask, stokes))
+
+
+def kept_by_both(confidence: np.ndarray, given: Sequence[np.ndarray | None]) -> np.ndarray:
     nside = nside_of(confidence.shape[1])
     pairs = zip(confidence, given, strict=True)
-    return np.array(
-        [mask if own is None else mask & (pixel_means(own, nside) >= MASK_THRESHOLD) for mask, own in pairs]
+    return check_enough_sky(
+        np.array([mask if own is None else mask & (pixel_means(own, nside) >= MASK_THRESHOLD) for mask, own in pairs])
     )
+
+
+def paired_maps(
+    analysis: str, cmb: xr.Dataset, mc_cmb: xr.Dataset, mc_noise: xr.Dataset | None
+) -> tuple[da.Array, da.Array, da.Array]:
+    """The checked full-mission maps of a sky and of its CMB and noise realizations, in the Stokes parameters of all.
+
+    With no `mc_noise`, `mc_cmb` is the whole simulation.
+    """
+    check_alike(cmb, mc_cmb=mc_cmb, **({} if mc_noise is None else {"mc_noise": mc_noise}))
+    numbers, cubes = mc_cmb["realization"].values, [cmb, mc_cmb]
+    if mc_noise is not None:
+        check_paired(numbers, mc_noise["realization"].values)
+        in_order = np.array_equal(numbers, mc_noise["realization"].values)
+        cubes.append(mc_noise if in_order else mc_noise.sel(realization=numbers))
+    check_size(analysis, mc_cmb)
+    stokes = min(cube.sizes["stokes"] for cube in cubes)
+    data, signal, *noise = (as_lazy(split_maps(cube).isel(stokes=slice(stokes))) for cube in cubes)
+    return data, signal, noise[0] if noise else da.zeros_like(signal)
 
 
 def check_size(analysis: str, *ensembles: xr.Dataset) -> None:
@@ -75,13 +107,27 @@ def check_paired(cmb: Iterable[int], noise: Iterable[int]) -> None:
 
 
 def check_alike(cmb: xr.Dataset, **ensembles: xr.Dataset) -> None:
-    """An ensemble tests a map only if both have the same pixels, beam and frame."""
+    """An ensemble tests a map only if both have the same pixels, beam, filter and frame."""
     validate(cmb, "the CMB map")
+    if "realization" in cmb.dims:
+        raise InputError("the CMB map is an ensemble: pick one sky with isel(realization=0, drop=True)")
     for name, ensemble in ensembles.items():
         validate(ensemble, name)
         if "realization" not in ensemble.dims:
             raise InputError(f"{name} is not an ensemble: it has no realization dimension")
-        common_frame({"the CMB map": cmb.attrs["frame"], name: ensemble.attrs["frame"]})
-        own, other = cmb["transfer"].values[0], ensemble["transfer"].values[0]
-        if ensemble.sizes["cell"] != cmb.sizes["cell"] or own.shape != other.shape or not np.allclose(own, other):
-            raise InputError(f"{name} differs from the CMB map in Nside or beam: pass both through one solution")
+        check_same_resolution(cmb, ensemble, name)
+
+
+def check_same_resolution(cmb: xr.Dataset, other: xr.Dataset, name: str) -> None:
+    common_frame({"the CMB map": cmb.attrs["frame"], name: other.attrs["frame"]})
+    fields = min(cmb.sizes["field"], other.sizes["field"])
+    own, its = cmb["transfer"].values[:fields], other["transfer"].values[:fields]
+    if other.sizes["cell"] != cmb.sizes["cell"]:
+        fault = f"Nside ({other.attrs['nside']}, not {cmb.attrs['nside']})"
+    elif own.shape != its.shape or not np.allclose(own[0], its[0]):
+        fault = "its beam or band limit"
+    elif not np.allclose(own, its):
+        fault = "its filter or beam on E and B"
+    else:
+        return
+    raise InputError(f"{name} differs from the CMB map in {fault}: pass both through one solution and one downgrade")

@@ -7,14 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cubesep.errors import InputError
-from cubesep.sphere.alm import filtered
-from cubesep.sphere.healpix import analyse, npix_of, synthesize
-from cubesep.sphere.resample import downgrade_mask
-from cubesep.sphere.windows import gaussian_transfer, ratio
+from cubesep.sphere.downgrade import Downgrade
+from cubesep.sphere.healpix import analyse, npix_of
+from cubesep.sphere.masks import check_enough_sky
 
 STATISTICS = ("variance", "skewness", "kurtosis")
-_FEWEST_PIXELS = 12
 _TINY = 1e-20
 
 
@@ -22,10 +19,11 @@ _TINY = 1e-20
 class Ladder:
     """The resolutions at which a map is analysed. Their pixels are held end to end in one array."""
 
-    native_nside: int
-    transfer: np.ndarray  # (field, ell) of the native map
-    nsides: Sequence[int]
-    fwhms_arcmin: Sequence[float]
+    steps: Sequence[Downgrade]
+
+    @property
+    def nsides(self) -> list[int]:
+        return [step.nside for step in self.steps]
 
     @property
     def rungs(self) -> list[slice]:
@@ -34,32 +32,13 @@ class Ladder:
 
     def maps(self, maps: np.ndarray) -> np.ndarray:
         """Maps (stokes, cell) at every resolution, by Eq. 1."""
-        limits = {n: min(3 * n - 1, self.transfer.shape[1] - 1) for n in self.nsides if n != self.native_nside}
-        alm = analyse(maps, max(limits.values())) if limits else maps
-        rungs = []
-        for nside, fwhm in zip(self.nsides, self.fwhms_arcmin, strict=True):
-            if nside in limits:
-                target = gaussian_transfer(fwhm, nside, limits[nside])[: len(maps)]
-                rungs.append(
-                    synthesize(filtered(alm, ratio(target, self.transfer[: len(maps), : limits[nside] + 1])), nside)
-                )
-            else:
-                rungs.append(maps)
-        return np.concatenate(rungs, axis=-1)
+        limits = [step.lmax for step in self.steps if step.changes_maps]
+        alm = analyse(maps, max(limits)) if limits else None
+        return np.concatenate([step.maps(maps, alm) for step in self.steps], axis=-1)
 
     def masks(self, native: np.ndarray) -> np.ndarray:
         """Masks (mask_field, cell) at every resolution."""
-        rows = []
-        for name, mask in zip("TP", native, strict=False):
-            steps = zip(self.nsides, self.fwhms_arcmin, strict=True)
-            rungs = [mask if nside == self.native_nside else downgrade_mask(mask, nside, fwhm) for nside, fwhm in steps]
-            for nside, rung in zip(self.nsides, rungs, strict=True):
-                if rung.sum() < _FEWEST_PIXELS:
-                    raise InputError(
-                        f"the {name} mask leaves {rung.sum()} pixels at Nside {nside}: keep more of the sky"
-                    )
-            rows.append(np.concatenate(rungs))
-        return np.array(rows)
+        return np.concatenate([check_enough_sky(step.masks(native)) for step in self.steps], axis=-1)
 
 
 def expected_squares(ladder: Ladder, cmb: np.ndarray, noise: np.ndarray) -> np.ndarray:

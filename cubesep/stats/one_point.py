@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
 
 import dask.array as da
@@ -10,13 +11,13 @@ import xarray as xr
 
 from cubesep.cube.lazy import as_lazy, map_rows, shared_value, task, whole_block
 from cubesep.cube.passes import self_contained
-from cubesep.cube.schema import labels, mask_fields, split_maps
+from cubesep.cube.resolution import downgrade_of
+from cubesep.cube.schema import labels, mask_fields, split_maps, validate
 from cubesep.errors import InputError
 from cubesep.options import Listed, Nside
-from cubesep.stats.base import Analysis, analysis_masks, check_alike, check_paired, check_size
+from cubesep.stats.base import Analysis, analysis_masks, check_same_resolution, paired_maps
 from cubesep.stats.moments import STATISTICS, Ladder, expected_squares, map_statistics, member_statistics
-
-_FWHM_TIMES_NSIDE = 10240  # the standard resolutions: 10′ at Nside 1024
+from cubesep.stats.probability import lower_tail
 
 
 class OnePoint(Analysis):
@@ -26,20 +27,24 @@ class OnePoint(Analysis):
     """
 
     analysis: ClassVar[str] = "one_point"
-    version: ClassVar[int] = 1
+    version: ClassVar[int] = 2
     needs: ClassVar[tuple[str, ...]] = ("cmb", "mc_cmb", "mc_noise")
+    wants: ClassVar[tuple[str, ...]] = ("components",)
 
     nsides: Annotated[tuple[Nside, ...], Listed] | None = None
 
-    def run(self, cmb: xr.Dataset, mc_cmb: xr.Dataset, mc_noise: xr.Dataset, *, mask: Any = None) -> xr.Dataset:  # type: ignore[override]
-        check_alike(cmb, mc_cmb=mc_cmb, mc_noise=mc_noise)
-        numbers = mc_cmb["realization"].values
-        check_paired(numbers, mc_noise["realization"].values)
-        check_size(self.analysis, mc_cmb)
-        if not np.array_equal(numbers, mc_noise["realization"].values):
-            mc_noise = mc_noise.sel(realization=numbers)
-        stokes = min(cube.sizes["stokes"] for cube in (cmb, mc_cmb, mc_noise))
-        data, signal, noise = (as_lazy(split_maps(cube).isel(stokes=slice(stokes))) for cube in (cmb, mc_cmb, mc_noise))
+    def run(  # type: ignore[override]
+        self,
+        cmb: xr.Dataset,
+        mc_cmb: xr.Dataset,
+        mc_noise: xr.Dataset | None = None,
+        *,
+        mask: Any = None,
+        components: Mapping[str, xr.Dataset] | None = None,
+    ) -> xr.Dataset:
+        """`components` are those of a simulated sky, after cleaning: "cmb", "noise" and any foregrounds (Fig. 16)."""
+        data, signal, noise = paired_maps(self.analysis, cmb, mc_cmb, mc_noise)
+        numbers, stokes = mc_cmb["realization"].values, len(data)
         fields, ladder = mask_fields(stokes), self._ladder(cmb)
         shared = shared_value(ladder)
         masks = task(Ladder.masks, shared, analysis_masks(cmb, mask, stokes))
@@ -49,33 +54,53 @@ class OnePoint(Analysis):
         summed = whole_block(self_contained(squares).sum(axis=0, split_every=4))
         shape = (len(fields), len(ladder.nsides), len(STATISTICS))
         members = map_rows(_batch_statistics, shape, float, signal, noise, shared, masks, summed, count=numbers.size)
-        first = (whole_block(array[0]) for array in (signal, noise))
-        value = da.from_delayed(
-            task(_data_statistics, shared, whole_block(data), *first, masks, summed, numbers.size), shape, float
-        )
+        first = [whole_block(array[0]) for array in (signal, noise)]
 
+        def statistics(sky: da.Array) -> da.Array:
+            found = task(_data_statistics, shared, whole_block(sky), *first, masks, summed, numbers.size)
+            return da.from_delayed(found, shape, float)
+
+        value = statistics(data)
         members = self_contained(members).rechunk(-1)
         dims = ("mask_field", "nside", "statistic")
-        variables = {
+        variables: dict[str, Any] = {
             "value": (dims, value),
-            "lower_tail": (dims, ((members < value).mean(axis=0) + (members <= value).mean(axis=0)) / 2),
+            "lower_tail": (dims, lower_tail(value, members)),
             "excess_variance": (dims[:2], value[..., 0] / members[..., 0].mean(axis=0) - 1),
             "ensemble": (("realization", *dims), members),
             "f_sky": (dims[:2], da.from_delayed(task(_sky_fractions, shared, masks), shape[:2], float)),
         }
-        coords = {"mask_field": labels(fields), "nside": list(ladder.nsides), "statistic": labels(STATISTICS)}
-        return xr.Dataset(
-            variables, {**coords, "realization": numbers, "fwhm_arcmin": ("nside", list(ladder.fwhms_arcmin))}
-        )
+        coords: dict[str, Any] = {"mask_field": labels(fields), "nside": list(ladder.nsides), "statistic": labels(STATISTICS)}
+        if components:
+            skies = _with_each_foreground(cmb, components, stokes)
+            values = da.stack([statistics(sky) for sky in skies.values()])
+            variables["component_value"] = (("component", *dims), values)
+            variables["component_lower_tail"] = (("component", *dims), lower_tail(values, members[:, None]))
+            coords["component"] = labels(skies)
+        fwhms = [step.fwhm_arcmin for step in ladder.steps]
+        return xr.Dataset(variables, {**coords, "realization": numbers, "fwhm_arcmin": ("nside", fwhms)})
 
     def _ladder(self, cmb: xr.Dataset) -> Ladder:
-        native, fwhm = cmb.attrs["nside"], cmb.attrs.get("fwhm_arcmin", 0.0)
+        native = cmb.attrs["nside"]
         step = 4 if native >= 256 else 2
         nsides = sorted(set(self.nsides or [max(native // step**k, min(native, 4)) for k in range(3)]), reverse=True)
         if nsides[0] > native:
             raise InputError(f"one_point's nsides go up to {nsides[0]}, but the map has Nside {native}: lower them")
-        fwhms = [fwhm if nside == native else max(fwhm, _FWHM_TIMES_NSIDE / nside) for nside in nsides]
-        return Ladder(native, cmb["transfer"].values, nsides, [float(width) for width in fwhms])
+        return Ladder([downgrade_of(cmb, nside) for nside in nsides])
+
+
+def _with_each_foreground(cmb: xr.Dataset, components: Mapping[str, xr.Dataset], stokes: int) -> dict[str, da.Array]:
+    """CMB and noise with "none" of the foregrounds, with each in turn, and with "all"."""
+    if not {"cmb", "noise"} <= set(components):
+        raise InputError("one_point by component needs the components cmb and noise, beside the foregrounds")
+    maps = {}
+    for name, cube in components.items():
+        validate(cube, f"component {name}")
+        check_same_resolution(cmb, cube, f"component {name}")
+        own = as_lazy(split_maps(cube))[:stokes]
+        maps[name] = own if len(own) == stokes else da.pad(own, ((0, 2), (0, 0)))
+    clean = maps.pop("cmb") + maps.pop("noise")
+    return {"none": clean, **{name: clean + one for name, one in maps.items()}, "all": sum(maps.values(), clean)}
 
 
 def _batch_squares(cmb: np.ndarray, noise: np.ndarray, ladder: Ladder) -> np.ndarray:

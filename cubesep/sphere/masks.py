@@ -1,0 +1,50 @@
+"""Checking, extending and apodizing masks."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from scipy.spatial import KDTree
+
+from cubesep.errors import InputError
+from cubesep.sphere.healpix import nside_of, ring_base
+
+_FEWEST_PIXELS = 12
+_PIXELS_AT_ONCE = 1 << 20
+
+
+def check_enough_sky(masks: np.ndarray) -> np.ndarray:
+    """The same masks (mask_field, cell), if each leaves something to analyse."""
+    for name, count in zip("TP", np.count_nonzero(masks, axis=1), strict=False):
+        if count < _FEWEST_PIXELS:
+            nside = nside_of(masks.shape[1])
+            raise InputError(f"the {name} mask leaves {count} pixels at Nside {nside}: keep more of the sky")
+    return masks
+
+
+def without_discs(mask: np.ndarray, angles: np.ndarray, radii: np.ndarray) -> np.ndarray:
+    """A binary mask less the discs around (source, [θ, φ]), each of at least the pixel under its centre."""
+    mask, base = mask.copy(), ring_base(nside_of(mask.size))
+    for centre, radius in zip(angles, radii, strict=True):
+        mask[base.ang2pix(centre)] = False
+        for start, stop in base.query_disc(centre, radius):
+            mask[start:stop] = False
+    return mask
+
+
+def apodized(mask: np.ndarray, width_arcmin: float) -> np.ndarray:
+    """A binary mask that rises as sin²(π d / 2 width), where d is the distance to the nearest masked pixel."""
+    base, width, weights = ring_base(nside_of(mask.size)), math.radians(width_arcmin / 60), mask.astype(np.float32)
+    if mask.all() or not mask.any() or not width:
+        return weights
+
+    def in_parts(chosen: np.ndarray) -> list[np.ndarray]:
+        return np.array_split(np.flatnonzero(chosen), 1 + int(chosen.sum()) // _PIXELS_AT_ONCE)
+
+    edge = np.concatenate([pixels[mask[base.neighbors(pixels)].any(axis=1)] for pixels in in_parts(~mask)])
+    tree = KDTree(base.pix2vec(edge))
+    for pixels in in_parts(mask):
+        chord = tree.query(base.pix2vec(pixels), distance_upper_bound=width)[0]
+        weights[pixels] = np.sin(np.pi / 2 * np.minimum(2 * np.arcsin(np.minimum(chord / 2, 1)) / width, 1)) ** 2
+    return weights

@@ -1,0 +1,69 @@
+"""From maps to the product averages of Eq. 5."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from cubesep.sphere.healpix import nside_of, pixel_arcmin
+from cubesep.stats.n_point.polygons import grid_of
+from cubesep.stats.n_point.sums import SUMS, polygon_sums
+
+# Polygons are counted by the same sums, on maps w_T + λ w_P: the term in λ^k counts those with k polarized vertices.
+_LAMBDAS = np.array([0.0, 1, -1, 2])
+EXTRA_MAPS = _LAMBDAS.size
+_LARGEST_EXACT_NSIDE = 32
+_BUNDLING = 8
+
+
+def weighted(maps: np.ndarray, weights: np.ndarray, remove_dipole: bool) -> np.ndarray:
+    """Maps (..., stokes, cell) times their weights (mask_field, cell), less T's weighted monopole and dipole."""
+    maps = np.where(weights[[0, -1, -1][: maps.shape[-2]]] > 0, maps, 0)
+    if remove_dipole:
+        basis = np.column_stack([np.ones(maps.shape[-1]), grid_of(nside_of(maps.shape[-1])).vectors])
+        projection = weights[0, :, None] * basis @ np.linalg.pinv(basis.T * weights[0] @ basis)
+        maps[..., 0, :] -= maps[..., 0, :] @ projection @ basis.T
+    return (maps * weights[[0, -1, -1][: maps.shape[-2]]]).astype(np.float32)
+
+
+def counting_maps(weights: np.ndarray, stokes: int) -> np.ndarray:
+    maps = np.zeros((EXTRA_MAPS, stokes, weights.shape[1]), np.float32)
+    maps[:, 0] = weights[0] + _LAMBDAS[:, None] * weights[-1]
+    return maps
+
+
+def partial_sums(
+    batches: Sequence[np.ndarray], weights: np.ndarray, bins: int, pairs_only: bool, exact: bool, part: int, parts: int
+) -> np.ndarray:
+    """One part of the sums (map, sum, bin) of batches of weighted maps."""
+    nside = nside_of(weights.shape[1])
+    # The turns' error is then the same at any Nside and for any bins: a bundle is a strip of fixed length.
+    pixels_per_strip = (180 * 60 / bins / pixel_arcmin(nside)) * (nside / 64) / 3.27
+    bundling = 0 if exact or nside <= _LARGEST_EXACT_NSIDE else _BUNDLING * pixels_per_strip
+    options = {"pairs_only": pairs_only, "bundling": bundling, "part": part, "parts": parts}
+    return polygon_sums(np.concatenate(batches), weights.any(axis=0), bins, **options)  # type: ignore[arg-type]
+
+
+def product_averages(sums: np.ndarray) -> np.ndarray:
+    """The functions (map, sum, bin) from sums whose first maps are `counting_maps`. NaN where there is no polygon."""
+    counting, sums = sums[:EXTRA_MAPS], sums[EXTRA_MAPS:]
+    by_power = np.tensordot(np.linalg.inv(np.vander(_LAMBDAS, increasing=True)), counting, 1)
+    functions = np.full_like(sums, np.nan)
+    for row, (shape, fields) in enumerate(SUMS):
+        scalar, q, u = SUMS.index((shape, "T" * len(fields))), fields.count("Q"), fields.count("U")
+        count = math.comb(q + u, q) * by_power[q + u, scalar] if q + u else counting[0, scalar]
+        found = count > (1e-6 * counting[-1, scalar] if q + u else 0)  # above the rounding of the interpolation
+        functions[:, row, found] = sums[:, row, found] / count[found]
+    functions[:, -1] -= _gaussian_rhombi(functions[:, 0])
+    return functions
+
+
+def _gaussian_rhombi(two_point: np.ndarray) -> np.ndarray:
+    """Wick's three pairings of a rhombus: opposite sides twice, and the two diagonals."""
+    side = (np.arange(two_point.shape[1]) + 0.5) * np.pi / two_point.shape[1]
+    diagonal = 2 * np.arccos(np.abs(np.cos(side) / np.cos(side / 2)).clip(max=1))
+    known = np.isfinite(two_point[0])
+    across = np.array([np.interp(diagonal, side[known], one[known]) for one in two_point])
+    return two_point * (2 * two_point + across)
