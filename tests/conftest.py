@@ -71,3 +71,9 @@ def bucket(moto):
 @pytest.fixture(params=["folder", "s3"])
 def store_url(request, tmp_path):
     return str(tmp_path / "store") if request.param == "folder" else f"{request.getfixturevalue('bucket')}/store"
+
+
+@pytest.fixture
+def synchronous():
+    with dask.config.set(scheduler="synchronous"):
+        yield

@@ -15,6 +15,8 @@ import cubesep
 from cubesep.cli import main
 from cubesep.sky.cmb import draw_gaussian
 from cubesep.sphere.alm import filtered
+from cubesep.sphere.healpix import synthesize
+from cubesep.sphere.windows import gaussian_transfer
 
 CHANNELS = {"030": (28.4, 600.0), "100": (100.0, 480.0), "143": (143.0, 420.0), "353": (353.0, 400.0)}
 STOKES_COLUMNS = ("I_STOKES", "Q_STOKES", "U_STOKES")
@@ -131,3 +133,17 @@ def real_sky_score(temperature, data):
 def draw_cmb(seed, index, transfer):
     """Harmonics of a Gaussian CMB through a transfer function (field, ell)."""
     return filtered(draw_gaussian(seed, index, cubesep.Cosmology(), transfer.shape[1] - 1, len(transfer)), transfer)
+
+
+def null_skies(seed, count, nside=16, noise_rms=(25, 0.2, 0.2)):
+    """Maps (realization, stokes, cell) of a Gaussian CMB with the standard beam, and of uneven white noise."""
+    transfer = gaussian_transfer(10240 / nside, nside, 3 * nside - 1)
+    cmb = synthesize(np.array([draw_cmb(seed, n, transfer) for n in range(count)]), nside)
+    depth = np.array(noise_rms)[:, None] * np.linspace(0.5, 1.5, cmb.shape[-1])
+    return cmb, (np.random.default_rng(seed).normal(size=cmb.shape) * depth).astype(np.float32)
+
+
+def as_cubes(sky, *ensembles, **options):
+    """A sky and its ensembles, with the standard beam, as the analyses take them."""
+    cmb = cubesep.cmb_from_arrays(sky, 10240 / hp.npix2nside(sky.shape[-1]), **options)
+    return cmb, *(cubesep.cmb_ensemble_from_arrays(one, cmb) for one in ensembles)

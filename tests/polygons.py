@@ -7,7 +7,7 @@ import numpy as np
 
 
 def brute_force(maps, weights, bins):
-    """Every N-point function (theta) by name, of maps (3, cell) with weights (2, cell). The rhombus is not connected."""
+    """Every function (theta) by name, of maps (3, cell) with weights (2, cell). The rhombus is not connected."""
     nside = hp.npix2nside(maps.shape[1])
     vectors = np.array(hp.pix2vec(nside, np.arange(maps.shape[1]))).T
     theta, phi = hp.pix2ang(nside, np.arange(maps.shape[1]))
@@ -24,11 +24,15 @@ def brute_force(maps, weights, bins):
             towards = (centre * south[pixels]).sum(axis=1) + 1j * (centre * east[pixels]).sum(axis=1)
             radial = (maps[1, pixels] + 1j * maps[2, pixels]) * np.exp(-2j * np.angle(towards)) * (abs(towards) > 1e-9)
             w_t, w_p = weights[:, pixels]
-            values.append({"T": (maps[0, pixels] * w_t, w_t), "Q": (radial.real * w_p, w_p), "U": (radial.imag * w_p, w_p)})
+            values.append(
+                {"T": (maps[0, pixels] * w_t, w_t), "Q": (radial.real * w_p, w_p), "U": (radial.imag * w_p, w_p)}
+            )
         sums = {}
         for fields in itertools.product("TQU", repeat=len(vertices)):
             name = "".join(sorted(fields, key="TQU".index))
-            sums[name] = sums.get(name, 0) + np.prod([one[f] for one, f in zip(values, fields, strict=True)], axis=0).sum(axis=1)
+            sums[name] = sums.get(name, 0) + np.prod(
+                [one[f] for one, f in zip(values, fields, strict=True)], axis=0
+            ).sum(axis=1)
         return {name: total / count if count else np.nan for name, (total, count) in sums.items()}
 
     functions = {}
@@ -42,7 +46,10 @@ def brute_force(maps, weights, bins):
         # The tips of a rhombus are any two apexes on opposite sides of an equilateral triangle's base.
         side = (np.cross(*vectors[ends[:, pair]]) * vectors[apex]).sum(axis=1)
         total, count = (
-            (one[ends].prod(axis=0) * np.prod([np.bincount(pair, one[apex] * (s * side > 1e-10), ends.shape[1]) for s in (1, -1)], axis=0)).sum()
+            (
+                one[ends].prod(axis=0)
+                * np.prod([np.bincount(pair, one[apex] * (s * side > 1e-10), ends.shape[1]) for s in (1, -1)], axis=0)
+            ).sum()
             for one in (maps[0] * weights[0], weights[0])
         )
         found["rhombic"] = {"TTTT": total / count if count else np.nan}

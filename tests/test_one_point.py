@@ -1,4 +1,3 @@
-import dask
 import dask.array as da
 import numpy as np
 import pytest
@@ -15,11 +14,7 @@ NSIDE = 16
 TRANSFER = gaussian_transfer(400, NSIDE, 32)
 NOISE_RMS = np.array([[25], [0.2], [0.2]]) * np.linspace(0.5, 1.5, 3072)
 
-
-@pytest.fixture(autouse=True)
-def synchronous():
-    with dask.config.set(scheduler="synchronous"):
-        yield
+pytestmark = pytest.mark.usefixtures("synchronous")
 
 
 def draw(seed, count):

@@ -2,21 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import dask.array as da
 import numpy as np
 import xarray as xr
 
-from cubesep.cube.lazy import batch_size, map_rows
-from cubesep.cube.schema import FRAMES, SPLITS, UNIT, as_tree, channel_cube, channels_of, with_observed
+from cubesep.cube.lazy import batch_size, map_rows, whole_block
+from cubesep.cube.masks import analysis_masks, with_masks
+from cubesep.cube.schema import (
+    FRAMES,
+    SPLITS,
+    UNIT,
+    as_tree,
+    channel_cube,
+    channels_of,
+    leading_labels,
+    map_cube,
+    validate,
+    with_observed,
+)
 from cubesep.cube.standard import standardize
 from cubesep.errors import InputError, unknown_name
 from cubesep.instrument.channel import Channel
 from cubesep.instrument.presets import as_channels
 from cubesep.instrument.units import parse_unit
+from cubesep.sphere import windows
 from cubesep.sphere.healpix import checked_nside
+
+CMB_GHZ = 100.0  # a cleaned map has no frequency, but a channel needs one
 
 
 def sky_from_arrays(
@@ -84,6 +99,48 @@ def ensemble_from_arrays(
         sky["maps"] = (("realization", "stokes", "cell"), lazy, skies[name]["maps"].attrs)
         cubes.append(sky.assign_coords(realization=np.arange(len(array))))
     return as_tree(cubes)
+
+
+def cmb_from_arrays(
+    maps: Any,
+    fwhm_arcmin: float,
+    *,
+    mask: Any = None,
+    high_pass: Sequence[int] = (),
+    pixel_window: bool = True,
+    **form: Any,
+) -> xr.Dataset:
+    """Anyone's CMB map, or a template, as a cube that the analyses take.
+
+    `maps` and `form` (unit, nested, convention, frame) are as for one channel of `sky_from_arrays`. `mask` is one RING
+    map, or one for each of T and P. `high_pass` is the filter of Eq. 2 that Q and U already carry.
+
+    >>> cmb_from_arrays(np.ones((3, 192)), 1800)["mask"].shape
+    (2, 192)
+    """
+    channel = Channel("cmb", CMB_GHZ, fwhm_arcmin, pixel_window=pixel_window)
+    return as_cmb(sky_from_arrays({"cmb": maps}, [channel], **form)["cmb"].to_dataset(), high_pass, mask)
+
+
+def cmb_ensemble_from_arrays(maps: Any, like: xr.Dataset, **form: Any) -> xr.Dataset:
+    """A lazy ensemble with the beam and filter of the CMB map `like`. See `ensemble_from_arrays`."""
+    validate(like, "like")
+    sky = as_tree([like.drop_vars("mask", errors="ignore").assign_attrs(channel="cmb")])
+    return ensemble_from_arrays({"cmb": maps}, sky, **form)["cmb"].to_dataset()
+
+
+def as_cmb(cube: xr.Dataset, high_pass: Sequence[int] = (), mask: Any = None) -> xr.Dataset:
+    """One channel's cube as a cleaned map. A sky's mask is the given one, less the pixels that any split lacks."""
+    if len(high_pass) and not (len(high_pass) == 2 and 0 <= high_pass[0] < high_pass[1] < cube.sizes["ell"]):
+        raise InputError(f"high_pass must be two rising multipoles up to {cube.sizes['ell'] - 1}")
+    transfer = cube["transfer"].values * windows.high_pass(high_pass, cube.sizes["ell"] - 1)[: cube.sizes["field"]]
+    attrs = {"method": "external", "fwhm_arcmin": float(cube.attrs["fwhm_arcmin"]), "lmax": cube.sizes["ell"] - 1}
+    result = map_cube(cube["maps"].data, leading_labels(cube), transfer, cube.attrs["frame"], **attrs)
+    if "realization" in cube.dims:
+        return result
+    if "observed" in cube:
+        result = with_masks(result, whole_block(da.asarray(cube["observed"].data != 0).all(axis=0)))
+    return with_masks(result, analysis_masks(result, mask, cube.sizes["stokes"]))
 
 
 def _standard_maps(batch: np.ndarray, **form: Any) -> np.ndarray:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-import dask.array as da
 import numpy as np
 import xarray as xr
 
-from cubesep.cube.lazy import as_lazy, map_rows, shared_value, task, whole_block
-from cubesep.cube.schema import common_frame, leading_labels, map_cube, mask_fields, labels, on_healpix, validate
+from cubesep.cube.lazy import as_lazy, map_rows, shared_value, task
+from cubesep.cube.masks import own_masks, with_masks
+from cubesep.cube.schema import common_frame, leading_labels, map_cube, validate
 from cubesep.errors import InputError
 from cubesep.options import MAX_NSIDE
 from cubesep.sphere import windows
@@ -40,7 +40,11 @@ def is_high_passed(cube: xr.Dataset) -> bool:
 
 
 def downgrade_of(
-    cube: xr.Dataset, nside: int, fwhm_arcmin: float | None = None, high_pass: Sequence[int] = (), who: str = "downgrade"
+    cube: xr.Dataset,
+    nside: int,
+    fwhm_arcmin: float | None = None,
+    high_pass: Sequence[int] = (),
+    who: str = "downgrade",
 ) -> Downgrade:
     """The default beam is the standard one of a lower Nside, but never narrower than the cube's."""
     native, own, transfer = cube.attrs["nside"], fwhm_of(cube), cube["transfer"].values
@@ -76,12 +80,7 @@ def downgraded(cube: xr.Dataset, step: Downgrade) -> xr.Dataset:
     attrs = {name: cube.attrs[name] for name in _KEPT_ATTRS if name in cube.attrs}
     attrs |= {"fwhm_arcmin": step.fwhm_arcmin, "lmax": step.lmax}
     result = map_cube(maps, leading_labels(cube), step.transfer, cube.attrs["frame"], **attrs)
-    if "mask" not in cube:
-        return result
-    fields = mask_fields(stokes)
-    masks = task(Downgrade.masks, shared, whole_block(da.asarray(cube["mask"].data[: len(fields)] != 0)))
-    result["mask"] = (("mask_field", "cell"), da.from_delayed(masks, (len(fields), cells), bool))
-    return on_healpix(result.assign_coords(mask_field=labels(fields)), cube.attrs["frame"])
+    return with_masks(result, task(Downgrade.masks, shared, own_masks(cube, stokes))) if "mask" in cube else result
 
 
 def _downgraded_maps(maps: np.ndarray, step: Downgrade) -> np.ndarray:
@@ -104,7 +103,12 @@ def alike(
         fwhm_arcmin = max(*map(fwhm_of, cubes.values()), _FWHM_TIMES_NSIDE / nside * is_lower)
     steps = [downgrade_of(cube, nside, fwhm_arcmin, who=who) for cube in cubes.values()]
     size = min(step.lmax for step in steps) + 1
-    least = np.array([np.min([one.transfer[f, :size] for one in steps if f < len(one.transfer)] or [np.zeros(size)], axis=0) for f in range(3)])
+    least = np.array(
+        [
+            np.min([one.transfer[f, :size] for one in steps if f < len(one.transfer)] or [np.zeros(size)], axis=0)
+            for f in range(3)
+        ]
+    )
     return {
         label: downgraded(cube, replace(step, transfer=least[: len(step.transfer)]))
         for (label, cube), step in zip(cubes.items(), steps, strict=True)

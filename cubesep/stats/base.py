@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 import dask.array as da
 import numpy as np
 import xarray as xr
 
-from cubesep.cube.lazy import as_lazy, lazy_mask, task, whole_block
-from cubesep.cube.schema import MASK_FIELDS, common_frame, mask_fields, split_maps, validate
-from cubesep.errors import InputError, unknown_name
+from cubesep.cube.lazy import as_lazy
+from cubesep.cube.schema import common_frame, split_maps, validate
+from cubesep.errors import InputError
 from cubesep.options import Options
-from cubesep.sphere.masks import check_enough_sky
-from cubesep.sphere.healpix import nside_of
-from cubesep.sphere.resample import MASK_THRESHOLD, pixel_means
 
 _FEWEST_REALIZATIONS = 3
 
@@ -37,38 +34,6 @@ class Analysis(Options, ABC):
     def summary(self, result: xr.Dataset) -> str:
         """What a run says of the computed result, if anything."""
         return ""
-
-
-def given_masks(mask: Any, stokes: int, source: str = "mask") -> list[Any]:
-    """A user's mask for T and for P, each as a task's argument or None."""
-    if isinstance(mask, xr.Dataset) and "mask" in mask:
-        mask = mask["mask"]
-    if isinstance(mask, xr.DataArray) and "mask_field" in mask.dims:
-        mask = {name: mask.sel(mask_field=name) for name in mask["mask_field"].values}
-    given = mask if isinstance(mask, Mapping) else dict.fromkeys(MASK_FIELDS, mask)
-    for name in given:
-        if name not in MASK_FIELDS:
-            raise unknown_name("mask field", name, MASK_FIELDS)
-    return [lazy_mask(given.get(name), f"{source} {name}") for name in mask_fields(stokes)]
-
-
-def confidence_masks(cmb: xr.Dataset, stokes: int) -> Any:
-    """A map's own delayed masks (mask_field, cell); the whole sky if it has none."""
-    shape = (len(mask_fields(stokes)), cmb.sizes["cell"])
-    return whole_block(da.asarray(cmb["mask"].data[: shape[0]] != 0) if "mask" in cmb else da.ones(shape, dtype=bool))
-
-
-def analysis_masks(cmb: xr.Dataset, mask: Any, stokes: int) -> Any:
-    """The delayed masks (mask_field, cell) of the sky that both the method and the user keep."""
-    return task(kept_by_both, confidence_masks(cmb, stokes), given_masks(mask, stokes))
-
-
-def kept_by_both(confidence: np.ndarray, given: Sequence[np.ndarray | None]) -> np.ndarray:
-    nside = nside_of(confidence.shape[1])
-    pairs = zip(confidence, given, strict=True)
-    return check_enough_sky(
-        np.array([mask if own is None else mask & (pixel_means(own, nside) >= MASK_THRESHOLD) for mask, own in pairs])
-    )
 
 
 def paired_maps(

@@ -9,6 +9,7 @@ import numpy as np
 import xarray as xr
 
 from cubesep.cube.lazy import as_lazy, map_rows, task, whole_block
+from cubesep.cube.masks import analysis_masks
 from cubesep.cube.schema import FIELDS, labels, split_maps, validate
 from cubesep.cube.splits import half_difference, pairs_of
 from cubesep.errors import InputError
@@ -17,7 +18,7 @@ from cubesep.sphere.bins import bin_edges, binned
 from cubesep.sphere.healpix import analyse, nside_of
 from cubesep.sphere.resample import resample
 from cubesep.sphere.windows import last_above, ratio
-from cubesep.stats.base import Analysis, analysis_masks, check_alike, check_size
+from cubesep.stats.base import Analysis, check_alike, check_size
 
 _MODES_PER_BIN, _RELATIVE_WIDTH = 600, 0.3
 _FAINTEST_BEAM = 0.05  # beyond, a masked map's spectrum is mostly leakage from lower ℓ

@@ -10,12 +10,13 @@ import numpy as np
 import xarray as xr
 
 from cubesep.cube.lazy import as_lazy, map_rows, shared_value, task, whole_block
+from cubesep.cube.masks import analysis_masks
 from cubesep.cube.passes import self_contained
 from cubesep.cube.resolution import downgrade_of
 from cubesep.cube.schema import labels, mask_fields, split_maps, validate
 from cubesep.errors import InputError
 from cubesep.options import Listed, Nside
-from cubesep.stats.base import Analysis, analysis_masks, check_same_resolution, paired_maps
+from cubesep.stats.base import Analysis, check_same_resolution, paired_maps
 from cubesep.stats.moments import STATISTICS, Ladder, expected_squares, map_statistics, member_statistics
 from cubesep.stats.probability import lower_tail
 
@@ -70,7 +71,11 @@ class OnePoint(Analysis):
             "ensemble": (("realization", *dims), members),
             "f_sky": (dims[:2], da.from_delayed(task(_sky_fractions, shared, masks), shape[:2], float)),
         }
-        coords: dict[str, Any] = {"mask_field": labels(fields), "nside": list(ladder.nsides), "statistic": labels(STATISTICS)}
+        coords: dict[str, Any] = {
+            "mask_field": labels(fields),
+            "nside": list(ladder.nsides),
+            "statistic": labels(STATISTICS),
+        }
         if components:
             skies = _with_each_foreground(cmb, components, stokes)
             values = da.stack([statistics(sky) for sky in skies.values()])

@@ -15,7 +15,7 @@ def lower_tail(value: Any, members: Any) -> Any:
 
 
 def chi_squared(values: np.ndarray) -> tuple[np.ndarray, int]:
-    """The χ² of each row of (sky, bin) against the mean and covariance of all the other rows; and its degrees of freedom.
+    """The χ² of each row of (sky, bin) against the mean and covariance of the others; and its degrees of freedom.
 
     Members of an ensemble fit its covariance too well. With each left out in turn, and the data as one more row,
     all are treated alike, so the data's rank is uniform for any distribution.

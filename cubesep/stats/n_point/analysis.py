@@ -10,6 +10,7 @@ import xarray as xr
 from pydantic import Field
 
 from cubesep.cube.lazy import lazy_variables, map_rows, shared_value, task
+from cubesep.cube.masks import analysis_masks, given_masks
 from cubesep.cube.passes import self_contained
 from cubesep.cube.resolution import downgrade_of
 from cubesep.cube.schema import labels
@@ -19,7 +20,7 @@ from cubesep.sphere.downgrade import Downgrade
 from cubesep.sphere.healpix import npix_of
 from cubesep.sphere.masks import check_enough_sky
 from cubesep.sphere.resample import pixel_means
-from cubesep.stats.base import Analysis, analysis_masks, given_masks, paired_maps
+from cubesep.stats.base import Analysis, paired_maps
 from cubesep.stats.n_point.functions import EXTRA_MAPS, counting_maps, partial_sums, product_averages, weighted
 from cubesep.stats.n_point.lanes import LANES
 from cubesep.stats.n_point.sums import SUMS
@@ -53,7 +54,14 @@ class NPoint(Analysis):
     exact: bool = False
 
     def run(  # type: ignore[override]
-        self, cmb: xr.Dataset, mc_cmb: xr.Dataset, mc_noise: xr.Dataset | None = None, *, mask: Any = None, weights: Any = None) -> xr.Dataset:
+        self,
+        cmb: xr.Dataset,
+        mc_cmb: xr.Dataset,
+        mc_noise: xr.Dataset | None = None,
+        *,
+        mask: Any = None,
+        weights: Any = None,
+    ) -> xr.Dataset:
         """`weights` are the w of Eq. 5, from 0 to 1, given like `mask` and multiplied by it."""
         data, signal, noise = paired_maps(self.analysis, cmb, mc_cmb, mc_noise)
         stokes, count = data.shape[0], signal.shape[0]
@@ -70,25 +78,35 @@ class NPoint(Analysis):
             raise InputError(f"n_point: {bins} bins at Nside {nside} hold too many triangles; add bins or lower nside")
 
         shared = shared_value(step)
-        weights = task(_pixel_weights, shared, analysis_masks(cmb, mask, stokes), given_masks(weights, stokes, "weights"))
+        weights = task(
+            _pixel_weights, shared, analysis_masks(cmb, mask, stokes), given_masks(weights, stokes, "weights")
+        )
         skies = (
             map_rows(_prepared, (stokes, npix_of(nside)), np.float32, maps, shared, weights, dipole=self.remove_dipole)
             for maps in (data[None], signal + noise)
         )
         searches, held = [[task(counting_maps, weights, stokes)]], EXTRA_MAPS
         for maps in skies:
-            for block, size in zip(self_contained(maps).to_delayed(optimize_graph=False).ravel(), maps.chunks[0], strict=True):
+            for block, size in zip(
+                self_contained(maps).to_delayed(optimize_graph=False).ravel(), maps.chunks[0], strict=True
+            ):
                 if held + size > _MAPS_PER_SEARCH:
                     searches, held = [*searches, []], 0
                 searches[-1].append(block)
                 held += size
         parts = max(1, nside**2 // (1024 if pairs_only else 256))
         sums = [
-            task(sum, [task(partial_sums, blocks, weights, bins, pairs_only, self.exact, n, parts) for n in range(parts)])
+            task(
+                sum, [task(partial_sums, blocks, weights, bins, pairs_only, self.exact, n, parts) for n in range(parts)]
+            )
             for blocks in searches
         ]
 
-        rows = [n for n, (shape, fields) in enumerate(SUMS) if shape in self.shapes and (stokes > 1 or not fields.strip("T"))]
+        rows = [
+            n
+            for n, (shape, fields) in enumerate(SUMS)
+            if shape in self.shapes and (stokes > 1 or not fields.strip("T"))
+        ]
         coords = {
             "function": labels("_".join(SUMS[n]) for n in rows),
             "theta": ("theta", (np.arange(bins) + 0.5) * 180 / bins, {"units": "degree"}),
@@ -100,7 +118,8 @@ class NPoint(Analysis):
 
     def summary(self, result: xr.Dataset) -> str:
         lowest = result["pte"][int(result["pte"].argmin("function"))]
-        return f"the lowest of {result.sizes['function']} probabilities is {lowest.item():.1%}, for {lowest['function'].item()}."
+        name, count = lowest["function"].item(), result.sizes["function"]
+        return f"the lowest of {count} probabilities to exceed is {lowest.item():.1%}, for {name}."
 
 
 _VARIABLES = {
@@ -129,7 +148,7 @@ def _tested(sums: Sequence[np.ndarray], rows: Sequence[int]) -> dict[str, np.nda
     tests = []
     for row, values in zip(rows, functions.swapaxes(0, 1), strict=True):
         values = values[:, np.isfinite(values[0])]
-        if not values.size or not np.isfinite(values).all() or not values[1:].std(axis=0).any():
+        if not (values[1:].std(axis=0) > 1e-5 * np.abs(values[1:]).mean(axis=0)).any():
             raise InputError(
                 f"n_point: {'_'.join(SUMS[row])} cannot be tested, as the mask leaves it no polygon or the ensemble "
                 "has no scatter there; keep more of the sky, or check the ensemble"

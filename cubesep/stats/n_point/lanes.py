@@ -58,7 +58,9 @@ def spread(_: Any, value: Any) -> Any:
 def _define(instruction: str, *operators: Any) -> None:
     @intrinsic
     def apply(_: Any, left: Any, right: Any) -> Any:
-        return _lanes(left, right), lambda _, builder, __, pair: getattr(builder, instruction)(*pair, flags=["contract"])
+        return _lanes(left, right), lambda _, builder, __, pair: getattr(builder, instruction)(
+            *pair, flags=["contract"]
+        )
 
     for symbol in operators:
         overload(symbol)(lambda a, b: (lambda a, b: apply(a, b)) if a == b == _lanes else None)

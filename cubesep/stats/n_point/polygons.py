@@ -109,7 +109,9 @@ def rings_around(apex: int, pixels: np.ndarray, vectors: np.ndarray, cosines: np
         for axis in range(4):
             ordered[slot, axis] = places[i, axis]
         pixel = pixels[i]
-        turns[slot, 0], turns[slot, 1] = turn_towards(vectors[pixel, 0], vectors[pixel, 1], vectors[pixel, 2], ax, ay, az)
+        turns[slot, 0], turns[slot, 1] = turn_towards(
+            vectors[pixel, 0], vectors[pixel, 1], vectors[pixel, 2], ax, ay, az
+        )
         turns[slot, 2], turns[slot, 3] = double_angle(places[i, 0], places[i, 1])
     return first[sectors : (count + 2) * sectors : sectors].copy(), pixels[order], ordered, turns
 
