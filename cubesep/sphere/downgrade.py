@@ -35,11 +35,11 @@ class Downgrade:
         fields = alm.shape[-2]
         return filtered(alm, ratio(self.transfer[:fields], cut_or_padded(self.native_transfer[:fields], self.lmax)))
 
-    def maps(self, maps: np.ndarray, alm: np.ndarray | None = None) -> np.ndarray:
-        """Maps (..., stokes, cell). Several downgrades can share their harmonics `alm`."""
+    def maps(self, maps: np.ndarray, alm: np.ndarray | None = None, rows: slice = slice(None)) -> np.ndarray:
+        """Maps (..., stokes, cell), or their `rows`. Several downgrades can share their harmonics `alm`."""
         if not self.changes_maps:
-            return maps
-        return synthesize(self.harmonics(analyse(maps, self.lmax) if alm is None else alm), self.nside)
+            return maps[..., rows, :]
+        return synthesize(self.harmonics(analyse(maps, self.lmax) if alm is None else alm)[..., rows, :], self.nside)
 
     def masks(self, masks: np.ndarray) -> np.ndarray:
         """Binary masks (mask_field, cell), grown to allow for the smoothing."""

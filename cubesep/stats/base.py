@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 import dask.array as da
@@ -24,7 +24,7 @@ class Analysis(Options, ABC):
     analysis: ClassVar[str]
     version: ClassVar[int]  # raised whenever the same input would give a different result
     needs: ClassVar[tuple[str, ...]]  # kinds of product, in the order that `run` takes them
-    # Keywords of `run` that a recipe fills if it can: "sky", "components" and "templates", each a mapping of cubes.
+    # Keywords of `run` that a recipe fills if it can: "sky", "truth", "components", "maps" and "weights".
     wants: ClassVar[tuple[str, ...]] = ()
 
     @abstractmethod
@@ -34,6 +34,18 @@ class Analysis(Options, ABC):
     def summary(self, result: xr.Dataset) -> str:
         """What a run says of the computed result, if anything."""
         return ""
+
+
+class JointAnalysis(Analysis, ABC):
+    """An analysis of all the CMB maps of one sky together, by their labels. Its one product has the analysis's name."""
+
+    needs: ClassVar[tuple[str, ...]] = ("cmb",)
+
+    def checked(self, cmbs: Mapping[str, xr.Dataset]) -> Mapping[str, xr.Dataset]:
+        cubes = [] if isinstance(cmbs, xr.Dataset) or not isinstance(cmbs, Mapping) else list(cmbs.values())
+        if not cubes or not all(isinstance(cube, xr.Dataset) and "realization" not in cube.dims for cube in cubes):
+            raise InputError(f'{self.analysis} takes single CMB maps by their labels, as in {{"nilc": cmb}}')
+        return cmbs
 
 
 def paired_maps(

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 from cubesep.stats.base import Analysis
+from cubesep.stats.common_mask import CommonMask
+from cubesep.stats.comparison import Comparison
+from cubesep.stats.n_point.analysis import NPoint
+from cubesep.stats.templates import Templates
 from cubesep.stats.mismatch import Mismatch
 from cubesep.stats.one_point import OnePoint
 
-ANALYSES: dict[str, type[Analysis]] = {analysis.analysis: analysis for analysis in (OnePoint, Mismatch)}
+ANALYSES: dict[str, type[Analysis]] = {analysis.analysis: analysis for analysis in (OnePoint, NPoint, Templates, Mismatch, CommonMask, Comparison)}

@@ -1,0 +1,187 @@
+"""Correlations of a cleaned sky with foreground templates (Section 5, Table 2)."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar
+
+import dask.array as da
+import numpy as np
+import xarray as xr
+from pydantic import Field
+
+from cubesep.cube.lazy import as_lazy, map_rows, shared_value, task, whole_block
+from cubesep.cube.masks import analysis_masks
+from cubesep.cube.passes import self_contained
+from cubesep.cube.resolution import downgrade_of, filter_of, fwhm_of, is_high_passed
+from cubesep.cube.schema import channels_of, common_frame, labels, split_maps, validate
+from cubesep.errors import InputError, unknown_name
+from cubesep.options import HighPass, Listed, Nside
+from cubesep.sphere.downgrade import Downgrade
+from cubesep.sphere.healpix import analyse
+from cubesep.sphere.masks import check_enough_sky
+from cubesep.sphere.windows import cut_or_padded, gaussian_transfer
+from cubesep.stats.base import Analysis, paired_maps
+
+_PAPERS_NSIDE, _PAPERS_FWHM_ARCMIN, _PAPERS_HIGH_PASS = 256, 60.0, (20, 40)
+_NOTABLE_SIGMAS = 3
+
+
+class Templates(Analysis):
+    """Eq. 3 between a map and each template, in T, in P and in high-passed P, with errors from the ensembles.
+
+    `channels` are templates from the sky: a channel, or the difference of two as "K-Ka". With no template at all,
+    the differences of the two lowest and of the two highest channels serve.
+    """
+
+    analysis: ClassVar[str] = "templates"
+    version: ClassVar[int] = 1
+    needs: ClassVar[tuple[str, ...]] = ("cmb", "mc_cmb", "mc_noise")
+    wants: ClassVar[tuple[str, ...]] = ("sky", "maps")
+
+    channels: Annotated[tuple[str, ...], Listed] = ()
+    nside: Nside | None = None
+    fwhm_arcmin: float | None = Field(None, ge=0)
+    high_pass: HighPass | None = None
+
+    def run(  # type: ignore[override]
+        self,
+        cmb: xr.Dataset,
+        mc_cmb: xr.Dataset,
+        mc_noise: xr.Dataset | None = None,
+        *,
+        mask: Any = None,
+        sky: xr.DataTree | None = None,
+        maps: Mapping[str, xr.Dataset] | None = None,
+    ) -> xr.Dataset:
+        """`sky` holds the `channels`, and `maps` are further templates, as `cmb_from_arrays` makes them."""
+        data, signal, noise = paired_maps(self.analysis, cmb, mc_cmb, mc_noise)
+        templates = self._templates(channels_of(sky) if sky else {}, maps or {})
+        cubes = [cube for terms in templates.values() for cube in terms]
+        common_frame({"the CMB map": cmb.attrs["frame"]} | {name: one[0].attrs["frame"] for name, one in templates.items()})
+        polarized = len(data) > 1 and any(_stokes(terms) > 1 for terms in templates.values())
+        stokes = 3 if polarized else 1
+        steps = self._steps(cmb, cubes, polarized)
+        masks = task(_masks, steps["T"], analysis_masks(cmb, mask, stokes))
+        # A template gets the map's beam and filter, but keeps its own monopole and dipole.
+        target = gaussian_transfer(steps["T"].fwhm_arcmin, steps["T"].nside, steps["T"].lmax)[0]
+        standard = []
+        for name, terms in templates.items():
+            parts = [whole_block(as_lazy(split_maps(cube))[: min(stokes, _stokes(terms))]) for cube in terms]
+            own = [downgrade_of(cube, steps["T"].nside, steps["T"].fwhm_arcmin, who=f"template {name}") for cube in terms]
+            standard.append(task(_template_vectors, parts, own, steps, target, masks, name))
+
+        shape, shared = (len(templates), len(steps)), (shared_value(steps), masks, task(list, standard))
+        value, members = (
+            map_rows(_correlations, shape, float, one[:, :stokes], *shared) for one in (data[None], signal + noise)
+        )
+        value, members = value[0], self_contained(members).rechunk(-1)
+        dims = ("template", "signal")
+        variables = {
+            "r": (dims, value),
+            "sigma": (dims, members.std(axis=0, ddof=1)),
+            "pte": (dims, da.where(da.isnan(value), np.nan, (abs(members) >= abs(value)).mean(axis=0))),
+            "ensemble": (("realization", *dims), members),
+        }
+        coords = {"template": labels(templates), "signal": labels(steps), "realization": mc_cmb["realization"].values}
+        return xr.Dataset(variables, coords, {"nside": steps["T"].nside, "fwhm_arcmin": steps["T"].fwhm_arcmin})
+
+    def summary(self, result: xr.Dataset) -> str:
+        sigmas = np.abs(result["r"].values / result["sigma"].values)
+        notable = [
+            f"{result['template'].values[i]} in {result['signal'].values[j]} at {sigmas[i, j]:.1f}σ"
+            for i, j in np.argwhere(sigmas > _NOTABLE_SIGMAS)
+        ]
+        return f"the map is correlated with {', '.join(notable)}." if notable else ""
+
+    def _templates(self, sky: Mapping[str, xr.Dataset], maps: Mapping[str, xr.Dataset]) -> dict[str, list[xr.Dataset]]:
+        """Each template's cube, and the one to subtract from it if it is a difference."""
+        known = {f"{a}-{b}": [sky[a], sky[b]] for a in sky for b in sky if a != b} | {a: [sky[a]] for a in sky}
+        names = self.channels or (() if maps else _outer_differences(sky))
+        if not sky and (names or not maps):
+            raise InputError("templates needs the sky for its `channels`, or templates of its own as `maps`")
+        for name in names:
+            if name not in known:
+                raise unknown_name("channel of a template", next(n for n in [*name.split("-"), name] if n not in sky), sky)
+        for name, cube in maps.items():
+            validate(cube if isinstance(cube, xr.Dataset) else xr.Dataset(), f"template {name}")
+        return {name: known[name] for name in names} | {name: [cube] for name, cube in maps.items()}
+
+    def _steps(self, cmb: xr.Dataset, templates: Sequence[xr.Dataset], polarized: bool) -> dict[str, Downgrade]:
+        """How the map becomes each signal. One that is already high-passed has no unfiltered P."""
+        nside = self.nside or min(_PAPERS_NSIDE, *(cube.attrs["nside"] for cube in (cmb, *templates)))
+        fwhm = self.fwhm_arcmin
+        if fwhm is None:
+            fwhm = max(_PAPERS_FWHM_ARCMIN, downgrade_of(cmb, nside, who=self.analysis).fwhm_arcmin, *map(fwhm_of, templates))
+        step = downgrade_of(cmb, nside, fwhm, who=self.analysis)
+        if not polarized:
+            return {"T": step}
+        if is_high_passed(cmb):
+            return {"T": step, "P_high_pass": step}
+        # Where the beam has removed those multipoles, the filter moves down to the ones that are left.
+        end = min(_PAPERS_HIGH_PASS[1], max(4, int(np.count_nonzero(step.transfer[0] > 0.5 * step.transfer[0, 2]))))
+        filtered = downgrade_of(cmb, nside, fwhm, self.high_pass or (end // 2, end), self.analysis)
+        return {"T": step, "P": step, "P_high_pass": filtered}
+
+
+def _stokes(cubes: Sequence[xr.Dataset]) -> int:
+    return min(cube.sizes["stokes"] for cube in cubes)
+
+
+def _outer_differences(sky: Mapping[str, xr.Dataset]) -> list[str]:
+    """Synchrotron and dust with no CMB, from all the channels and from the polarized ones."""
+    every = sorted(sky, key=lambda name: sky[name].attrs["freq_ghz"])
+    groups = [names for names in (every, [name for name in every if sky[name].sizes["stokes"] > 1]) if len(names) > 1]
+    return list(dict.fromkeys(f"{names[a]}-{names[b]}" for names in groups for a, b in ((0, 1), (-1, -2))))
+
+
+def _masks(step: Downgrade, masks: np.ndarray) -> np.ndarray:
+    return check_enough_sky(step.masks(masks))
+
+
+def _vectors(maps: np.ndarray, steps: Mapping[str, Downgrade], masks: np.ndarray) -> dict[str, np.ndarray]:
+    """Each signal's unmasked pixels, with Q and U end to end, less their mean."""
+    changing = [step for step in steps.values() if step.changes_maps]
+    alm, vectors = analyse(maps, changing[0].lmax) if changing else None, {}
+    for signal, step in steps.items():
+        rows, kept = (slice(1), masks[0]) if signal == "T" else (slice(1, 3), masks[-1])
+        if signal == "T" or len(maps) > 1:
+            values = step.maps(maps, alm, rows)[:, kept].astype(float).ravel()
+            vectors[signal] = values - values.mean()
+    return vectors
+
+
+def _template_vectors(
+    terms: Sequence[np.ndarray],
+    own: Sequence[Downgrade],
+    steps: Mapping[str, Downgrade],
+    target: np.ndarray,
+    masks: np.ndarray,
+    name: str,
+) -> dict[str, np.ndarray]:
+    parts = []
+    for maps, step in zip(terms, own, strict=True):
+        wanted = {signal: np.array([target, *one.transfer[1 : len(maps)]]) for signal, one in steps.items()}
+        parts.append(_vectors(maps, {signal: replace(step, transfer=wanted[signal]) for signal in steps}, masks))
+    vectors = {signal: values - sum(part[signal] for part in parts[1:]) for signal, values in parts[0].items()}
+    if not all(np.isfinite(values).all() for values in vectors.values()):
+        raise InputError(f"template {name} has a large unobserved area: fill it, with zeros if need be")
+    # A field that is flat to float32's rounding, such as the I of a polarization template, has no correlation.
+    floor = 1e-5 * np.abs(terms[0][:, masks[0]]).mean(axis=1)
+    vectors = {signal: one for signal, one in vectors.items() if one.std() > floor[0 if signal == "T" else 1]}
+    if not vectors:
+        raise InputError(f"template {name} is constant on the masked sky: choose another")
+    return {signal: (values / np.linalg.norm(values)).astype(np.float32) for signal, values in vectors.items()}
+
+
+def _correlations(
+    batch: np.ndarray, steps: Mapping[str, Downgrade], masks: np.ndarray, templates: Sequence[Mapping[str, np.ndarray]]
+) -> np.ndarray:
+    result = np.full((len(batch), len(templates), len(steps)), np.nan)
+    for row, maps in zip(result, batch, strict=True):
+        for column, (signal, values) in zip(row.T, _vectors(maps, steps, masks).items(), strict=True):
+            if not (length := np.linalg.norm(values)) > 0:
+                raise InputError(f"templates: the map or a realization is blank in {signal}; check the inputs")
+            column[:] = [values @ one[signal] / length if signal in one else np.nan for one in templates]
+    return result
