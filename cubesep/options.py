@@ -39,9 +39,16 @@ def _as_named_options(value: Any) -> Any:
     return {name: options or {} for name, options in value.items()} if isinstance(value, dict) else value
 
 
+def _rising(ells: tuple[int, int]) -> tuple[int, int]:
+    if not 0 <= ells[0] < ells[1]:
+        raise ValueError("give the last multipole that is removed and the first that is kept whole, as in [20, 40]")
+    return ells
+
+
 Nside = Annotated[int, AfterValidator(check_nside)]
 Listed = BeforeValidator(as_list)
 Named = BeforeValidator(_as_named_options)
+HighPass = Annotated[tuple[int, int], Listed, AfterValidator(_rising)]
 
 
 class Options(BaseModel):

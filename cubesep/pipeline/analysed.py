@@ -104,7 +104,12 @@ def _wanted(analysis: Analysis, given: Keywords) -> Keywords:
 
 
 def _analysed(
-    name: str, analysis: Analysis, stage: str, keywords: Keywords, needed: Sequence[Product], described: Mapping[str, Any]
+    name: str,
+    analysis: Analysis,
+    stage: str,
+    keywords: Keywords,
+    needed: Sequence[Product],
+    described: Mapping[str, Any],
 ) -> Product:
     def run(_: None, *inputs: xr.Dataset) -> xr.Dataset:
         rest = iter(inputs[len(needed) :])

@@ -41,7 +41,9 @@ def external_products(recipe: Recipe, label: str, headers: Headers, wanted: rang
         return product
 
     high_pass, [sky], notes = external.high_pass or (), sources.sky, []
-    by_kind = {"cmb": adopted("cmb", "clean", sky, partial(_masked, high_pass, list(sources.masks)), *sources.masks.values())}
+    by_kind = {
+        "cmb": adopted("cmb", "clean", sky, partial(_masked, high_pass, list(sources.masks)), *sources.masks.values())
+    }
     noise_is_known = pairs_of(sky.preview) or external.variance or external.depth_uk_arcmin or "variance" in sky.preview
     for kind, [ensemble] in sources.ensembles.items():
         if kind not in sources.regeneration:
@@ -49,7 +51,9 @@ def external_products(recipe: Recipe, label: str, headers: Headers, wanted: rang
         elif kind == "cmb" or noise_is_known:
             by_kind[f"mc_{kind}"] = adopted(f"mc_{kind}", "propagate", ensemble, partial(_filtered, high_pass))
         else:
-            notes.append(f"No noise is simulated for {label}: give it splits, `variance` or `depth_uk_arcmin` for that.")
+            notes.append(
+                f"No noise is simulated for {label}: give it splits, `variance` or `depth_uk_arcmin` for that."
+            )
     for product in sources.others:
         product.unstored()
     return Cleaned(label, by_kind, is_external=True), notes

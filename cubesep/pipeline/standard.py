@@ -32,7 +32,9 @@ def standard_products(recipe: Recipe, cleaned: Cleaned) -> list[Product]:
         if output.polarization and polarized:
             source = made(native, "pol", "downgrade", downgrade, **output.polarization.model_dump())
             full_size.append(source)
-        products += [made(native, f"n{one.nside}", "downgrade", downgrade, **one.model_dump()) for one in output.resolutions]
+        products += [
+            made(native, f"n{one.nside}", "downgrade", downgrade, **one.model_dump()) for one in output.resolutions
+        ]
         if output.eb and polarized:
             full_size.append(made(source, "eb", "modes", eb_maps))
             lower = [one for one in output.resolutions if one.nside <= source.preview.attrs["nside"]]

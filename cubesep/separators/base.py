@@ -10,27 +10,18 @@ from typing import Annotated, Any, ClassVar
 import dask.array as da
 import numpy as np
 import xarray as xr
-from pydantic import AfterValidator, Field
+from pydantic import Field
 
 from cubesep.cube.lazy import lazy_cube, task, whole_block
 from cubesep.cube.schema import channels_of, labels, mask_fields, on_healpix
 from cubesep.cube.splits import half_difference, pairs_of
 from cubesep.errors import InputError, unknown_name
-from cubesep.options import Listed, Nside, Options
+from cubesep.options import HighPass, Listed, Nside, Options
 from cubesep.separators.confidence import without_unobserved
 from cubesep.separators.resolution import Resolution, choose_resolution
 from cubesep.separators.solution import Solution
 from cubesep.sphere.healpix import npix_of
 from cubesep.sphere.resample import product_of_masks
-
-
-def _rising(ells: tuple[int, int]) -> tuple[int, int]:
-    if not 0 <= ells[0] < ells[1]:
-        raise ValueError("give the last multipole that is removed and the first that is kept whole, as in [20, 40]")
-    return ells
-
-
-HighPass = Annotated[tuple[int, int], Listed, AfterValidator(_rising)]
 
 
 def array_option() -> Any:

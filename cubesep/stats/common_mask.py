@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 import xarray as xr
@@ -14,14 +14,13 @@ from cubesep.cube.lazy import as_lazy, harmonics, lazy_variables, task, whole_bl
 from cubesep.cube.masks import given_masks, kept_by_both, own_masks
 from cubesep.cube.resolution import alike, fwhm_of
 from cubesep.cube.schema import channels_of, labels, mask_fields, on_healpix, split_maps
-from cubesep.errors import InputError, unknown_name
+from cubesep.errors import unknown_name
 from cubesep.options import Listed
 from cubesep.sphere.detection import find_sources, hole_radii
 from cubesep.sphere.healpix import pixel_arcmin
 from cubesep.sphere.masks import apodized, check_enough_sky, without_discs
-from cubesep.sphere.windows import cut_or_padded, last_above
+from cubesep.sphere.windows import last_above
 from cubesep.stats.base import JointAnalysis
-from typing import Annotated
 
 Variant = Literal["union", "scatter", "sources", "both"]
 _VARIANTS = Variant.__args__  # type: ignore[attr-defined]
@@ -100,7 +99,7 @@ def union_of(masks: Sequence[np.ndarray], fields: int) -> np.ndarray:
 def _low_scatter(
     maps: Sequence[np.ndarray], union: np.ndarray, given: Sequence[float | None]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Where the maps' standard deviation, in T and averaged over Q and U, is within its threshold; and the thresholds."""
+    """Where the maps' standard deviation, in T and averaged over Q and U, is within its threshold; and those."""
     quiet, thresholds = np.ones_like(union), np.full(len(union), np.nan)
     for field, (rows, kept) in enumerate(zip((slice(1), slice(1, 3)), union, strict=False)):
         group = [one[rows] for one in maps if one[rows].size]
@@ -115,7 +114,9 @@ def _low_scatter(
     return quiet, thresholds
 
 
-def _source_discs(alm: np.ndarray, transfer: np.ndarray, output: np.ndarray, sigmas: float) -> tuple[np.ndarray, np.ndarray]:
+def _source_discs(
+    alm: np.ndarray, transfer: np.ndarray, output: np.ndarray, sigmas: float
+) -> tuple[np.ndarray, np.ndarray]:
     """A source's residual is as wide as the channel's beam, or as the output's if that is wider."""
     found = find_sources(alm[1:], transfer, sigmas)
     radii = np.maximum(hole_radii(found.significance, transfer), hole_radii(found.significance, output))
@@ -131,4 +132,10 @@ def _variants(
     masks = np.array([union, union & quiet, sources, sources & quiet])
     mask = check_enough_sky(masks[_VARIANTS.index(variant)])
     tapered = np.array([apodized(one, width) for one in mask])
-    return {"mask": mask, "apodized": tapered, "masks": masks, "f_sky": masks.mean(axis=-1), "scatter_threshold": thresholds}
+    return {
+        "mask": mask,
+        "apodized": tapered,
+        "masks": masks,
+        "f_sky": masks.mean(axis=-1),
+        "scatter_threshold": thresholds,
+    }

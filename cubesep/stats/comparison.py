@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
@@ -58,12 +57,17 @@ class Comparison(JointAnalysis):
             steps = [downgrade_of(cube, nside, who=self.analysis) for nside in nsides]
             pair = min(pairs_of(cube), key=lambda name: name != "hm", default=None)
             maps = [split_maps(cube), *([half_difference(cube, pair)] if pair else [])]
-            rows.append(task(_table_row, [whole_block(as_lazy(one)) for one in maps], own[label], common, steps, stokes))
+            rows.append(
+                task(_table_row, [whole_block(as_lazy(one)) for one in maps], own[label], common, steps, stokes)
+            )
 
         if truth is not None and _TRUTH in cmbs:
             raise InputError(f"comparison: the label '{_TRUTH}' is kept for a simulation's input CMB; choose another")
         compared = {**cmbs, **({} if truth is None else {_TRUTH: truth})}
-        full = {label: cube.drop_vars("mask", errors="ignore").assign(maps=split_maps(cube)) for label, cube in compared.items()}
+        full = {
+            label: cube.drop_vars("mask", errors="ignore").assign(maps=split_maps(cube))
+            for label, cube in compared.items()
+        }
         nside = self.nside or min(_DIFFERENCE_NSIDE, *(cube.attrs["nside"] for cube in full.values()))
         low = alike(full, nside, self.fwhm_arcmin, self.analysis)
         fwhm, pairs = fwhm_of(next(iter(low.values()))), list(itertools.combinations(low, 2))
@@ -81,7 +85,9 @@ class Comparison(JointAnalysis):
         sizes = {"cell": 12 * nside**2} | {name: len(values) for name, values in coords.items()}
         variables = lazy_variables(task(_table, rows), sizes, **_TABLE)
         variables |= lazy_variables(task(_differences, lows, kept), sizes, **(_DIFFERENCES if pairs else _MASK))
-        result = xr.Dataset(variables, {**coords, "table_fwhm_arcmin": ("table_nside", [one.fwhm_arcmin for one in steps])})
+        result = xr.Dataset(
+            variables, {**coords, "table_fwhm_arcmin": ("table_nside", [one.fwhm_arcmin for one in steps])}
+        )
         return on_healpix(result.assign_attrs(fwhm_arcmin=fwhm), first.attrs["frame"])
 
     def summary(self, result: xr.Dataset) -> str:

@@ -5,9 +5,11 @@ from __future__ import annotations
 from cubesep.stats.base import Analysis
 from cubesep.stats.common_mask import CommonMask
 from cubesep.stats.comparison import Comparison
-from cubesep.stats.n_point.analysis import NPoint
-from cubesep.stats.templates import Templates
 from cubesep.stats.mismatch import Mismatch
+from cubesep.stats.n_point.analysis import NPoint
 from cubesep.stats.one_point import OnePoint
+from cubesep.stats.templates import Templates
 
-ANALYSES: dict[str, type[Analysis]] = {analysis.analysis: analysis for analysis in (OnePoint, NPoint, Templates, Mismatch, CommonMask, Comparison)}
+ANALYSES: dict[str, type[Analysis]] = {
+    analysis.analysis: analysis for analysis in (OnePoint, NPoint, Templates, Mismatch, CommonMask, Comparison)
+}

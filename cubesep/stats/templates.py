@@ -14,14 +14,14 @@ from pydantic import Field
 from cubesep.cube.lazy import as_lazy, map_rows, shared_value, task, whole_block
 from cubesep.cube.masks import analysis_masks
 from cubesep.cube.passes import self_contained
-from cubesep.cube.resolution import downgrade_of, filter_of, fwhm_of, is_high_passed
+from cubesep.cube.resolution import downgrade_of, fwhm_of, is_high_passed
 from cubesep.cube.schema import channels_of, common_frame, labels, split_maps, validate
 from cubesep.errors import InputError, unknown_name
 from cubesep.options import HighPass, Listed, Nside
 from cubesep.sphere.downgrade import Downgrade
 from cubesep.sphere.healpix import analyse
 from cubesep.sphere.masks import check_enough_sky
-from cubesep.sphere.windows import cut_or_padded, gaussian_transfer
+from cubesep.sphere.windows import gaussian_transfer
 from cubesep.stats.base import Analysis, paired_maps
 
 _PAPERS_NSIDE, _PAPERS_FWHM_ARCMIN, _PAPERS_HIGH_PASS = 256, 60.0, (20, 40)
@@ -59,7 +59,9 @@ class Templates(Analysis):
         data, signal, noise = paired_maps(self.analysis, cmb, mc_cmb, mc_noise)
         templates = self._templates(channels_of(sky) if sky else {}, maps or {})
         cubes = [cube for terms in templates.values() for cube in terms]
-        common_frame({"the CMB map": cmb.attrs["frame"]} | {name: one[0].attrs["frame"] for name, one in templates.items()})
+        common_frame(
+            {"the CMB map": cmb.attrs["frame"]} | {name: one[0].attrs["frame"] for name, one in templates.items()}
+        )
         polarized = len(data) > 1 and any(_stokes(terms) > 1 for terms in templates.values())
         stokes = 3 if polarized else 1
         steps = self._steps(cmb, cubes, polarized)
@@ -69,7 +71,9 @@ class Templates(Analysis):
         standard = []
         for name, terms in templates.items():
             parts = [whole_block(as_lazy(split_maps(cube))[: min(stokes, _stokes(terms))]) for cube in terms]
-            own = [downgrade_of(cube, steps["T"].nside, steps["T"].fwhm_arcmin, who=f"template {name}") for cube in terms]
+            own = [
+                downgrade_of(cube, steps["T"].nside, steps["T"].fwhm_arcmin, who=f"template {name}") for cube in terms
+            ]
             standard.append(task(_template_vectors, parts, own, steps, target, masks, name))
 
         shape, shared = (len(templates), len(steps)), (shared_value(steps), masks, task(list, standard))
@@ -103,7 +107,9 @@ class Templates(Analysis):
             raise InputError("templates needs the sky for its `channels`, or templates of its own as `maps`")
         for name in names:
             if name not in known:
-                raise unknown_name("channel of a template", next(n for n in [*name.split("-"), name] if n not in sky), sky)
+                raise unknown_name(
+                    "channel of a template", next(n for n in [*name.split("-"), name] if n not in sky), sky
+                )
         for name, cube in maps.items():
             validate(cube if isinstance(cube, xr.Dataset) else xr.Dataset(), f"template {name}")
         return {name: known[name] for name in names} | {name: [cube] for name, cube in maps.items()}
@@ -113,7 +119,9 @@ class Templates(Analysis):
         nside = self.nside or min(_PAPERS_NSIDE, *(cube.attrs["nside"] for cube in (cmb, *templates)))
         fwhm = self.fwhm_arcmin
         if fwhm is None:
-            fwhm = max(_PAPERS_FWHM_ARCMIN, downgrade_of(cmb, nside, who=self.analysis).fwhm_arcmin, *map(fwhm_of, templates))
+            fwhm = max(
+                _PAPERS_FWHM_ARCMIN, downgrade_of(cmb, nside, who=self.analysis).fwhm_arcmin, *map(fwhm_of, templates)
+            )
         step = downgrade_of(cmb, nside, fwhm, who=self.analysis)
         if not polarized:
             return {"T": step}

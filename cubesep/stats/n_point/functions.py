@@ -15,7 +15,7 @@ from cubesep.stats.n_point.sums import SUMS, polygon_sums
 _LAMBDAS = np.array([0.0, 1, -1, 2])
 EXTRA_MAPS = _LAMBDAS.size
 _LARGEST_EXACT_NSIDE = 32
-_BUNDLING = 8
+_BUNDLING = 9  # at Nside 64, with 60 bins
 
 
 def weighted(maps: np.ndarray, weights: np.ndarray, remove_dipole: bool) -> np.ndarray:
@@ -39,9 +39,8 @@ def partial_sums(
 ) -> np.ndarray:
     """One part of the sums (map, sum, bin) of batches of weighted maps."""
     nside = nside_of(weights.shape[1])
-    # The turns' error is then the same at any Nside and for any bins: a bundle is a strip of fixed length.
-    pixels_per_strip = (180 * 60 / bins / pixel_arcmin(nside)) * (nside / 64) / 3.27
-    bundling = 0 if exact or nside <= _LARGEST_EXACT_NSIDE else _BUNDLING * pixels_per_strip
+    # A bundle is a strip across its bin. Its length in degrees, which sets the error, stays the same.
+    bundling = 0 if exact or nside <= _LARGEST_EXACT_NSIDE else _BUNDLING * (nside / 64) ** 2 * min(1, 60 / bins)
     options = {"pairs_only": pairs_only, "bundling": bundling, "part": part, "parts": parts}
     return polygon_sums(np.concatenate(batches), weights.any(axis=0), bins, **options)  # type: ignore[arg-type]
 

@@ -164,8 +164,8 @@ def triangles_in(
     """Triangles (apex, pixel, partner), in bundles of neighbouring partners that share their three turns.
 
     Returns each bundle's (pixel, end among the members); its weight and its double angles at the apex, the pixel and
-    the partners; and the members. A bundle holds up to `bundling` times the distance to the centre of mass, since the
-    farther that is, the less the turns vary. `shares` are 1, 0 to leave a pixel out, or ½ if it is an apex too.
+    the partners; and the members. A bundle holds up to `bundling`, and fewer where the centre of mass is near a
+    vertex or its antipode, as the turns then vary more. `shares` are 1, 0 to leave a pixel out, or ½ if it is an apex too.
     """
     bundles, turns = np.empty((partners.size, 2), np.uint32), np.empty((partners.size, 7), np.float32)
     members, count, taken = np.empty(partners.size + 1, np.uint32), 0, 0
@@ -181,7 +181,7 @@ def triangles_in(
         middle = members[(start + taken) // 2]
         lever = math.sqrt((x + ring[middle, 0]) ** 2 + (y + ring[middle, 1]) ** 2)
         lever = min(lever, math.sqrt(x * x + y * y))
-        pieces = math.ceil((taken - start) / (1 if shared else max(1.0, bundling * lever)))
+        pieces = math.ceil((taken - start) / (1 if shared else max(1.0, bundling * lever * min(1.0, 2 * lever))))
         stop = start
         for piece in range(pieces):
             first, stop = stop, start + (taken - start) * (piece + 1) // pieces

@@ -8,7 +8,7 @@ import numba
 import numpy as np
 
 from cubesep.sphere.healpix import nside_of
-from cubesep.stats.n_point.lanes import LANES, aligned_zeros, load, spread, store
+from cubesep.stats.n_point.lanes import LANES, aligned_zeros, load, prefetch, spread, store
 from cubesep.stats.n_point.polygons import Bins, Grid, bins_of, grid_of, kernel, partners_in, rings_around, triangles_in
 
 _PAIRS = ("TT", "TQ", "TU", "QQ", "QU", "UU")
@@ -73,7 +73,7 @@ def _add_apex(
         ends, partners = partners_in(place, every, bins.cosines[1:3], bins.openings[b, 0], 1, True)
         collapsed = triangles_in(place, every, ends, partners, bundling)
         ends, partners = partners_in(place, share, edge, opening, 1, True)
-        equilateral = triangles_in(place, share, ends, partners, bundling)
+        equilateral = triangles_in(place, share, ends, partners, 0.7 * bundling)  # whose turns vary more
         left = partners_in(place, share, edge, opening, 1, False)
         polygons.append((collapsed, equilateral, left, partners_in(place, share, edge, opening, -1, False)))
 
@@ -105,6 +105,15 @@ def _fields_at(maps: np.ndarray, pixel: int, polarized: bool, sign: int) -> Any:
 
 
 @inlined
+def _look_ahead(maps: np.ndarray, image: np.ndarray, pixels: np.ndarray, i: int) -> None:
+    """A ring's pixels are scattered in memory, and waiting for each would take most of the time."""
+    row = maps.shape[1] * image[pixels[np.uint64(min(i + 16, pixels.size - 1))]]
+    prefetch(maps, row)
+    prefetch(maps, row + 1)
+    prefetch(maps, row + 2)
+
+
+@inlined
 def _turned(q: Any, u: Any, cos: float, sin: float) -> Any:
     return q * spread(cos) + u * spread(sin), u * spread(cos) - q * spread(sin)
 
@@ -123,6 +132,7 @@ def _gather(
     """Copy one image of a ring, with Q and U turned towards the apex."""
     polarized = ring.shape[1] == 3
     for i in range(pixels.size):
+        _look_ahead(maps, image, pixels, i)
         pixel = image[pixels[i]]
         present[i] = kept[pixel]
         t, q, u = _fields_at(maps, pixel, polarized, sign)
@@ -147,6 +157,7 @@ def _pair_sums(
 ) -> None:
     tt = tq = tu = qq = qu = uu = spread(0)
     for i in range(shares.size):
+        _look_ahead(maps, image, pixels, i)
         pixel = image[pixels[i]]
         if shares[i] and kept[pixel]:
             t, q, u = _fields_at(maps, pixel, maps.shape[1] == 3, sign)
