@@ -26,6 +26,7 @@ _HOMES = {
     "cmb_ensemble_from_arrays": "cube.arrays",
     "cmb_from_arrays": "cube.arrays",
     "downgrade": "cube.resolution",
+    "eb_maps": "cube.modes",
     "ensemble_from_arrays": "cube.arrays",
     "export_fits": "formats.export",
     "halves": "cube.splits",

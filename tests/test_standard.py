@@ -75,3 +75,27 @@ def test_apodization_follows_the_distance_to_the_nearest_masked_pixel():
 def test_a_resolution_that_the_map_does_not_hold_is_refused(options, message):
     with pytest.raises(InputError, match=message):
         cubesep.downgrade(cubesep.cmb_from_arrays(np.zeros(3072), 600), *options)
+
+
+def test_e_and_b_maps_are_the_scalar_maps_of_the_skys_own_harmonics():
+    cube = cubesep.cmb_from_arrays(seen(32, 400), 400)
+    for nside, fwhm in ((32, 400), (16, 640)):
+        alm = draw_cmb(1, 0, gaussian_transfer(fwhm, nside, 3 * nside - 1)).astype(complex)
+        found = cubesep.eb_maps(cube, nside)["maps"]
+        assert found["field"].values.tolist() == ["E", "B"]
+        assert max(relative_errors(found, np.array([hp.alm2map(one, nside) for one in alm[1:]]))) < 5e-3
+
+
+@pytest.mark.parametrize(("method", "is_filled"), [("sevem", True), ("commander", True), ("nilc", False)])
+def test_a_fill_keeps_a_masked_residual_out_of_the_e_and_b_maps(method, is_filled):
+    sky, height = seen(32, 400), hp.pix2vec(32, np.arange(12288))[2]
+    kept = np.abs(height) > 0.1
+    dirty = sky + 20 * ~kept * np.cos(np.arange(12288) / 10)
+    true = cubesep.eb_maps(cubesep.cmb_from_arrays(sky, 400))["maps"].values[0]
+    found = cubesep.eb_maps(cubesep.cmb_from_arrays(dirty, 400, mask=kept).assign_attrs(method=method))["maps"].values[
+        0
+    ]
+    error = rms((found - true)[:, high_latitude(32)]) / rms(true[0])
+    print(error, rms(found[0, ~kept]) / rms(true[0]))
+    assert error < 0.05 if is_filled else error > 1
+    assert not is_filled or rms(found[0, ~kept]) == pytest.approx(rms(true[0]), 0.25)

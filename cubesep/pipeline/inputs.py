@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple
 
+from cubesep.cube.arrays import CMB_GHZ
+from cubesep.cube.schema import UNIT
 from cubesep.errors import InputError
 from cubesep.formats.header import MapHeader
 from cubesep.formats.maps import (
@@ -20,7 +22,7 @@ from cubesep.formats.maps import (
 )
 from cubesep.instrument.channel import Channel
 from cubesep.pipeline.files import Finder, Found, Headers
-from cubesep.pipeline.recipe import ChannelSettings, Recipe
+from cubesep.pipeline.recipe import ChannelSettings, CorrelatedFile, Recipe
 from cubesep.store.records import digest
 
 SKY = -1  # the observed sky's place among the realizations' numbers
@@ -62,6 +64,15 @@ class InputFiles:
         return channel, self._source(
             found, reading_of_maps(found.file, header, channel, None, None, with_variance=False)
         )
+
+    def correlated(self, name: str, file: CorrelatedFile) -> tuple[Channel, Source]:
+        """A template to correlate with, as a channel. Its unit, whatever it is, cancels."""
+        found, channel = (
+            self._finder.one(file.model_copy(update={"unit": UNIT})),
+            Channel(name, CMB_GHZ, file.fwhm_arcmin),
+        )
+        reading = reading_of_maps(found.file, self._headers.of([found])[0], channel, None, None, with_variance=False)
+        return channel, self._source(found, reading)
 
     def variances(self) -> dict[str, Source]:
         """The channels' variance maps that stand in files of their own."""

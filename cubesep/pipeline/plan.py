@@ -7,19 +7,22 @@ from collections.abc import Sequence
 import xarray as xr
 
 from cubesep.errors import InputError
+from cubesep.pipeline.analysed import analysis_products
+from cubesep.pipeline.external import external_products
 from cubesep.pipeline.files import Headers
 from cubesep.pipeline.product import Product
 from cubesep.pipeline.recipe import Recipe
 from cubesep.pipeline.separated import method_products
 from cubesep.pipeline.sources import Sources
+from cubesep.pipeline.standard import standard_products
 from cubesep.store.records import Entry, Part
 from cubesep.store.store import Store
 
 # The observed sky goes all the way first, so that its faults show before the ensembles cost anything.
 # A method that borrows another's product is fitted after it, in "refit".
 STAGES = (
-    "sky", "simulate", "fit", "clean", "refit", "reclean", "halves",
-    "ensembles", "propagate", "match", "rescale", "analyse",
+    "sky", "simulate", "fit", "clean", "refit", "reclean", "halves", "mask", "compare",
+    "ensembles", "propagate", "downgrade", "modes", "match", "rescale", "analyse",
 )  # fmt: skip
 
 
@@ -32,12 +35,22 @@ class Plan:
         self.recipe, self.store = recipe, Store(recipe.store, must_exist=False)
         self.realizations = realizations
         self.headers = Headers(self.store.known_headers())
-        if (recipe.analyses or recipe.rescale.model_fields_set) and not recipe.methods:
-            raise InputError("`rescale` and analyses need a CMB map: add `methods: [nilc]`")
+        if (recipe.analyses or recipe.rescale.model_fields_set) and not (recipe.methods or recipe.external):
+            raise InputError("`rescale` and analyses need a CMB map: add `methods: [nilc]`, or one as `external`")
         sources = Sources(recipe, self.headers, realizations)
-        products = sources.products + [
-            one for label in recipe.methods for one in method_products(recipe, label, sources)
-        ]
+        products, cleaned = sources.products, []
+        for label in recipe.methods:
+            made, maps = method_products(recipe, label, sources)
+            products, cleaned = products + made, cleaned + maps
+        for label in recipe.external:
+            one, notes = external_products(recipe, label, self.headers, realizations)
+            products, cleaned = [*products, *one.by_kind.values()], [*cleaned, one]
+            sources.notes += notes
+        for product in products if cleaned and not recipe.output.store_ensembles else ():
+            if product.tokens:
+                product.unstored()
+        products += [product for one in cleaned for product in standard_products(recipe, one)]
+        products += analysis_products(recipe, cleaned, sources)
         self.products = sorted((one for one in products if one.is_stored), key=lambda one: STAGES.index(one.stage))
         self.regeneration, self.notes = sources.regeneration, sources.notes
         names = [product.name for product in self.products]

@@ -65,6 +65,24 @@ class Product:
             _PROCESS_BYTES + self.reading_bytes + drawing + sum(blocks) + 3 * max([*blocks, _block_bytes(self.preview)])
         )
 
+    def derived(
+        self, kind: str, label: str, stage: str, function: Callable[..., xr.Dataset], settings: Any, *more: Product
+    ) -> Product:
+        """The product `function(self, *more)`, with the same realizations."""
+
+        def make(_: Any, *inputs: xr.Dataset) -> xr.Dataset:
+            return function(*inputs)
+
+        inputs = [self, *more]
+        return Product(f"{kind}_{label}", kind, stage, make, settings, inputs, self.tokens, described=self.described)
+
+    def unstored(self) -> Product:
+        """Have the tasks that need this product make it anew each time."""
+        if not self.is_regenerated:
+            self.reading_bytes = self.memory_bytes - _PROCESS_BYTES
+        self.is_regenerated, self.is_stored = True, False
+        return self
+
     def _holders(self, parts: Sequence[Part]) -> dict[int, Part]:
         """The stored part that holds each up-to-date realization; large parts first, so that few are needed."""
         holders: dict[int, Part] = {}
@@ -89,6 +107,17 @@ class Product:
             return Entry(parts=[parts[0].id], metadata=metadata)
         holders, numbers = self._holders(parts), numbers or list(self.tokens)
         return ensemble_entry({number: holders[number] for number in numbers}, metadata)
+
+
+@dataclass(frozen=True)
+class Cleaned:
+    """A CMB map and its ensembles, by kind, and what is left in it of each known component."""
+
+    label: str
+    by_kind: Mapping[str, Product]
+    components: Mapping[str, Product] = field(default_factory=dict)
+    is_fiducial: bool = False
+    is_external: bool = False
 
 
 def ensemble_entry(holders: Mapping[int, Part], metadata: dict[str, Any]) -> Entry:

@@ -15,9 +15,9 @@ from cubesep.errors import InputError, unknown_name
 from cubesep.formats.maps import MapFile, TemplateFile, UnitName
 from cubesep.formats.tables import BandpassFile, TableFile
 from cubesep.location import Location, as_location
-from cubesep.options import Listed, Named, Nside, Options
+from cubesep.options import HighPass, Listed, Named, Nside, Options
 from cubesep.pipeline.yaml_text import load_yaml
-from cubesep.separators.base import HighPass, Separator
+from cubesep.separators.base import Separator
 from cubesep.separators.registry import SEPARATORS
 from cubesep.sky.simulation import Simulation
 from cubesep.stats.base import Analysis
@@ -111,10 +111,59 @@ class ChannelSettings(Inputs):
     polarized: bool | None = None
 
 
+class External(ChannelSettings):
+    """A CMB map that was made elsewhere: its files, or a `product` of another `store`."""
+
+    mask: MaskFiles = MaskFiles()
+    high_pass: HighPass | None = None
+    store: Location | None = None
+    product: str | None = None
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> External:
+        if self.store or self.product:
+            if self.model_fields_set != {"store", "product"}:
+                raise ValueError("a map from another run takes `store` and `product`, and no other key")
+        elif not self.maps.full or (self.fwhm_arcmin is None and not self.beam):
+            raise ValueError("give `maps` and `fwhm_arcmin`, or `store` and `product`")
+        if idle := sorted(self.model_fields_set & {"fiducial", "components", "freq_ghz", "bandpass", "bandwidth"}):
+            raise ValueError(f"`{idle[0]}` belongs to a channel, not to a CMB map: remove it")
+        return self
+
+
+class CorrelatedFile(MapFile):
+    """A template to correlate with, and the beam that it has."""
+
+    fwhm_arcmin: float = Field(0, ge=0)
+
+
+class Lower(Options):
+    """A lower resolution. An Nside alone has the standard beam."""
+
+    nside: Nside
+    fwhm_arcmin: float | None = Field(None, ge=0)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _nside_alone(cls, value: Any) -> Any:
+        return value if isinstance(value, dict) else {"nside": value}
+
+
 class Output(Options):
     nside: Nside | None = None
     fwhm_arcmin: float | None = Field(None, ge=0)
     high_pass: HighPass | None = None
+    polarization: Lower | None = None
+    resolutions: Annotated[tuple[Lower, ...], Listed] = ()
+    eb: bool = False
+    store_ensembles: bool = True
+
+
+class AnalysisFiles(Options):
+    """The options of analyses that are arrays in Python."""
+
+    maps: dict[_Label, CorrelatedFile] = Field(default_factory=dict)
+    weights: MaskFiles = MaskFiles()
 
 
 class SimulateSettings(Simulation):
@@ -152,6 +201,7 @@ class Recipe(Inputs):
     lmax: int | None = Field(None, ge=2)
     output: Output = Output()
     methods: Annotated[dict[_Label, dict[str, Any]], Named] = Field(default_factory=dict)
+    external: dict[_Label, External] = Field(default_factory=dict)
     analyses: Annotated[dict[str, dict[str, Any]], Named] = Field(default_factory=dict)
 
     @field_validator("name")
@@ -175,6 +225,19 @@ class Recipe(Inputs):
             for label, options in methods.items()
         }
 
+    @field_validator("analyses")
+    @classmethod
+    def _with_whole_file_paths(cls, analyses: dict[str, dict[str, Any]], info: ValidationInfo) -> dict[str, Any]:
+        for name, options in analyses.items():
+            files = {key: options[key] for key in AnalysisFiles.model_fields if key in options}
+            parsed = AnalysisFiles.parse(files, "", name, **(info.context or {}))
+            analyses[name] = options | parsed.model_dump(mode="json", exclude_defaults=True)
+        return analyses
+
+    @property
+    def has_only_external(self) -> bool:
+        return bool(self.external) and not (self.instrument or self.channels or self.methods or self.maps.full)
+
     @property
     def component_files(self) -> list[str]:
         return list(dict.fromkeys(name for inputs in (self, *self.channels.values()) for name in inputs.components))
@@ -191,13 +254,20 @@ class Recipe(Inputs):
                 raise InputError(f"methods.{label}.{'.'.join(keys[:-1])} must be one file")
         if arrays := [name for name in options if name in kind.model_fields and kind.model_fields[name].exclude]:
             raise InputError(f"methods.{label}.{arrays[0]} is an array, which only Python can give: remove it")
-        output = self.output.model_dump(include=set(kind.model_fields))
+        output = self.output.model_dump(include={"nside", "fwhm_arcmin", "high_pass"})
         return kind.parse({**output, "lmax": self.lmax, **options}, "", f"methods.{label}"), files
 
     def analysis(self, name: str) -> Analysis:
         if name not in ANALYSES:
             raise unknown_name("analysis", name, ANALYSES)
-        return ANALYSES[name].parse(self.analyses[name], "", f"analyses.{name}")
+        files = set(AnalysisFiles.model_fields) & set(ANALYSES[name].wants)
+        options = {key: value for key, value in self.analyses[name].items() if key not in files}
+        return ANALYSES[name].parse(options, "", f"analyses.{name}")
+
+    def analysis_files(self, name: str) -> AnalysisFiles:
+        return AnalysisFiles(
+            **{key: one for key, one in self.analyses[name].items() if key in AnalysisFiles.model_fields}
+        )
 
     def as_yaml(self) -> str:
         """The recipe as it is stored: with absolute paths, so that it runs from anywhere."""

@@ -55,9 +55,9 @@ class Simulator:
         options = set(Simulation.model_fields) - _NOT_OF_THE_SKY
         return self._sky_products(kind, kind, lambda _, **given: self._simulation.sky(**given), options)
 
-    def components(self) -> dict[str, list[Product]]:
+    def components(self, also: Sequence[str]) -> dict[str, list[Product]]:
         known, products = self._simulation.component_names, {}
-        for name in known if "all" in self.settings.components else self.settings.components:
+        for name in known if "all" in self.settings.components else dict.fromkeys([*self.settings.components, *also]):
             if name not in known:
                 raise unknown_name("component in simulate.components", name, [*known, "all"])
             options = set(Simulation.model_fields) - _NOT_OF_THE_SKY - {"foregrounds", "pysm"}

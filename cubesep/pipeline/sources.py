@@ -24,6 +24,7 @@ from cubesep.pipeline.simulated import Simulator
 from cubesep.sky.simulation import ENSEMBLES
 from cubesep.sphere.healpix import npix_of
 from cubesep.stats.base import check_paired
+from cubesep.stats.comparison import Comparison
 from cubesep.store.records import digest
 
 _INGEST_VERSION = 2
@@ -43,7 +44,8 @@ class Sources:
     """`sky`, `fiducial`, and each of `ensembles` and `components`, hold a product per channel."""
 
     def __init__(self, recipe: Recipe, headers: Headers, wanted: range | None) -> None:
-        self._channels = channels = channels_in(recipe)
+        self._channels = channels = {} if recipe.has_only_external else channels_in(recipe)
+        simulated = recipe.simulate is not None and bool(channels)
         if recipe.simulate:  # files beside a simulated sky are of the same, widened, instrument
             self._channels = {name: one.widened(recipe.simulate.beam_scale) for name, one in channels.items()}
         files = InputFiles(recipe, self._channels, headers, wanted)
@@ -57,8 +59,13 @@ class Sources:
         templates = recipe.simulate.templates if recipe.simulate else {}
         template_sources = {name: files.template(name, file) for name, file in templates.items()}
         variances = files.variances()
+        of_analyses = {name: recipe.analysis_files(name) for name in recipe.analyses}
+        correlated = {
+            key: files.correlated(key, file) for one in of_analyses.values() for key, file in one.maps.items()
+        }
+        weights = {file: files.mask(file) for one in of_analyses.values() for _, file in one.weights if file}
         files.check_together()
-        simulated_sky = {"the simulated sky": "galactic"} if recipe.simulate and not self._files["sky"] else {}
+        simulated_sky = {"the simulated sky": "galactic"} if simulated and not self._files["sky"] else {}
         self._frame = common_frame({**simulated_sky, **files.frames})
 
         self.sky, self.fiducial = self._skies("sky", "sky", "sky"), self._skies("fiducial", "fiducial", "fiducial")
@@ -85,12 +92,27 @@ class Sources:
             for name, one in variances.items()
         }
         self.others = [*template_products, *variance_products.values()]
+        self.analysis_files: dict[str, dict[str, dict[str, Product]]] = {}
+        for name, one in of_analyses.items():
+            maps = {
+                key: self._sky(f"correlated_{key}", "correlated", correlated[key][0], {"full": correlated[key][1]})
+                for key in one.maps
+            }
+            by_field = {
+                key: self._map(f"weights_{key}_{name}", "mask", ingest.mask_dataset, weights[file])
+                for key, file in one.weights
+                if file
+            }
+            self.analysis_files[name] = {"maps": maps, "weights": by_field}
+            self.others += [*maps.values(), *by_field.values()]
         self.regeneration: dict[str, Any] = {}
         self.notes: list[str] = []
+        if not channels:
+            return
         numbers = self._numbers(recipe.simulate.realizations if recipe.simulate else 0, wanted)
         if recipe.simulate:
             simulator = Simulator(recipe, channels, self.sky, template_products, variance_products)
-            self._fill_in(simulator, numbers)
+            self._fill_in(simulator, numbers, with_truth=Comparison.analysis in recipe.analyses)
         if not self.sky and (recipe.methods or not self.ensembles):
             raise InputError("the recipe has no sky: give `maps`, or `simulate: {nside: 64}`")
 
@@ -100,7 +122,7 @@ class Sources:
         arrays = [by_keys.values() for by_keys in self.method_arrays.values()]
         return [product for group in (*groups, self.masks.values(), *arrays) for product in group]
 
-    def _fill_in(self, simulator: Simulator, numbers: list[int]) -> None:
+    def _fill_in(self, simulator: Simulator, numbers: list[int], *, with_truth: bool) -> None:
         """Simulate whatever the files do not give."""
         settings, has_real_sky = simulator.settings, bool(self.sky)
         if settings.fiducial and (self.fiducial or not has_real_sky):
@@ -115,7 +137,7 @@ class Sources:
                 self.fiducial = simulator.sky("fiducial")
             else:
                 self.sky = simulator.sky("sky")
-            self.components = {**simulator.components(), **self.components}
+            self.components = {**simulator.components(["cmb"] * with_truth), **self.components}
             self.others += simulator.unlensed()
         for kind in ENSEMBLES if numbers else ():
             if kind not in self.ensembles:

@@ -32,8 +32,9 @@ class Downgrade:
         return self.nside != self.native_nside or not np.array_equal(self.transfer, self.native_transfer)
 
     def harmonics(self, alm: np.ndarray) -> np.ndarray:
-        fields = alm.shape[-2]
-        return filtered(alm, ratio(self.transfer[:fields], cut_or_padded(self.native_transfer[:fields], self.lmax)))
+        """Of T; of E and B; or of all three."""
+        rows = slice(1, 3) if alm.shape[-2] == 2 else slice(alm.shape[-2])
+        return filtered(alm, ratio(self.transfer[rows], cut_or_padded(self.native_transfer[rows], self.lmax)))
 
     def maps(self, maps: np.ndarray, alm: np.ndarray | None = None, rows: slice = slice(None)) -> np.ndarray:
         """Maps (..., stokes, cell), or their `rows`. Several downgrades can share their harmonics `alm`."""

@@ -8,14 +8,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from cubesep.sphere.dipole import dipole_basis
-from cubesep.sphere.healpix import nside_of, pixel_arcmin
+from cubesep.sphere.healpix import nside_of
 from cubesep.stats.n_point.sums import SUMS, polygon_sums
 
 # Polygons are counted by the same sums, on maps w_T + λ w_P: the term in λ^k counts those with k polarized vertices.
 _LAMBDAS = np.array([0.0, 1, -1, 2])
 EXTRA_MAPS = _LAMBDAS.size
 _LARGEST_EXACT_NSIDE = 32
-_BUNDLING = 9  # at Nside 64, with 60 bins
+_BUNDLING = 11  # at Nside 64, with 60 bins
 
 
 def weighted(maps: np.ndarray, weights: np.ndarray, remove_dipole: bool) -> np.ndarray:

@@ -11,7 +11,6 @@ from typing import Any
 import numba
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
 LANES = 16
@@ -43,19 +42,6 @@ def store(_: Any, array: Any, row: Any, value: Any) -> Any:
         builder.store(arguments[2], _address(context, builder, signature, arguments), align=4)
 
     return numba.void(array, numba.intp, value), build
-
-
-@intrinsic
-def prefetch(_: Any, array: Any, row: Any) -> Any:
-    """Start to bring a row into the cache."""
-
-    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        address, number = _address(context, builder, signature, arguments), ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [address.type, number, number, number])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [address, number(0), number(3), number(1)])  # to read, to keep, and as data
-
-    return numba.void(array, numba.intp), build
 
 
 @intrinsic

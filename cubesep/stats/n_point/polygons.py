@@ -17,6 +17,7 @@ from cubesep.sphere.healpix import npix_of, ring_base
 # The grid has many exact ties: separations of 60° or 90°, and three pixels in a line.
 _TIE = 1e-9
 _RADII_PER_BIN = 16
+TIPS_AT_ONCE = 4
 
 kernel = numba.njit(nogil=True, cache=True, error_model="numpy")
 
@@ -181,7 +182,8 @@ def triangles_in(
         middle = members[(start + taken) // 2]
         lever = math.sqrt((x + ring[middle, 0]) ** 2 + (y + ring[middle, 1]) ** 2)
         lever = min(lever, math.sqrt(x * x + y * y))
-        pieces = math.ceil((taken - start) / (1 if shared else max(1.0, bundling * lever * min(1.0, 2 * lever))))
+        lever *= 1.6 if z < -0.75 else 1  # far from the apex, the error is a smaller part of the scatter
+        pieces = math.ceil((taken - start) / (1 if shared else max(1.0, bundling * lever * min(1.0, 1.6 * lever))))
         stop = start
         for piece in range(pieces):
             first, stop = stop, start + (taken - start) * (piece + 1) // pieces
@@ -191,10 +193,27 @@ def triangles_in(
             scale = 1 / math.sqrt(cx * cx + cy * cy + cz * cz)
             cx, cy, cz = cx * scale, cy * scale, cz * scale
             bundles[count, 0], bundles[count, 1] = i, stop
-            weight = 1 / (1 + (shares[i] == 0.5) + (shares[members[first]] == 0.5))
-            cos, sin = double_angle(x + cx, y + cy)
-            turns[count, 0], turns[count, 1], turns[count, 2] = weight, weight * cos, weight * sin
+            turns[count, 0] = 1 / (1 + (shares[i] == 0.5) + (shares[members[first]] == 0.5))
+            turns[count, 1], turns[count, 2] = double_angle(x + cx, y + cy)
             turns[count, 3], turns[count, 4] = turn_towards(x, y, z, cx, cy, cz + 1)
             turns[count, 5], turns[count, 6] = turn_towards(cx, cy, cz, x, y, z + 1)
             count += 1
     return bundles[:count].copy(), turns[:count].copy(), members[:taken].copy()
+
+
+@kernel
+def rhombi_in(left: tuple[np.ndarray, np.ndarray], right: tuple[np.ndarray, np.ndarray]) -> tuple:
+    """The pixels that have partners on both sides, where each one's rows end, and the rows (side, tip) of partners.
+
+    Rows are padded with the ring's length, since a loop of fixed length is much the quicker.
+    """
+    counts = np.diff(left[0]), np.diff(right[0])
+    pixels = np.flatnonzero(np.minimum(*counts)).astype(np.uint32)
+    ends = np.zeros(pixels.size + 1, np.uint32)
+    ends[1:] = np.cumsum((np.maximum(*counts)[pixels] + TIPS_AT_ONCE - 1) // TIPS_AT_ONCE)
+    tips = np.full((ends[-1], 2, TIPS_AT_ONCE), counts[0].size, np.uint32)
+    for side, (starts, partners) in enumerate((left, right)):
+        for n, i in enumerate(pixels):
+            for k in range(counts[side][i]):
+                tips[ends[n] + k // TIPS_AT_ONCE, side, k % TIPS_AT_ONCE] = partners[starts[i] + k]
+    return pixels, ends, tips

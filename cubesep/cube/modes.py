@@ -1,0 +1,72 @@
+"""E and B maps (Section 3.2)."""
+
+from __future__ import annotations
+
+import numpy as np
+import xarray as xr
+
+from cubesep.cube.lazy import as_lazy, map_rows, shared_value
+from cubesep.cube.masks import own_masks
+from cubesep.cube.resolution import downgrade_of, downgraded
+from cubesep.cube.schema import on_healpix, validate
+from cubesep.errors import InputError
+from cubesep.sphere.alm import power_spectrum
+from cubesep.sphere.bins import bin_edges, binned
+from cubesep.sphere.constrained import constrained_fill
+from cubesep.sphere.downgrade import Downgrade
+from cubesep.sphere.healpix import analyse, npix_of, synthesize
+from cubesep.sphere.masks import check_enough_sky
+from cubesep.theory.spectra import Cosmology
+
+_IN_PIXEL_SPACE = ("commander", "sevem")
+_MODES_PER_BIN, _RELATIVE_WIDTH = 200, 0.1
+
+
+def eb_maps(
+    cube: xr.Dataset,
+    nside: int | None = None,
+    fwhm_arcmin: float | None = None,
+    *,
+    fill: bool | None = None,
+    cosmology: Cosmology | None = None,
+    seed: int = 0,
+) -> xr.Dataset:
+    """Scalar `maps` (..., field, cell) of E and B, from Q and U on the whole sky; optionally at a lower resolution. Lazy.
+
+    With `fill`, what the P mask leaves out is first replaced by a constrained realization. By default that is done for
+    Commander's and SEVEM's skies, whose residuals in the plane would spread, and never for an ensemble.
+    """
+    validate(cube, "the cube")
+    if cube.sizes["stokes"] < 3:
+        raise InputError("E and B maps need Q and U, but these maps hold only I")
+    if fill and "mask" not in cube:
+        raise InputError("eb_maps can fill only a sky that has a mask: leave `fill` out for an ensemble")
+    step = downgrade_of(cube, nside or cube.attrs["nside"], fwhm_arcmin, who="eb_maps")
+    maps = as_lazy(cube["maps"])[..., 1:, :]
+    if "mask" in cube and (cube.attrs.get("method") in _IN_PIXEL_SPACE if fill is None else fill):
+        signal = (cosmology or Cosmology()).spectra(cube.sizes["ell"] - 1).lensed[1:3] * cube["transfer"].values[
+            1:
+        ] ** 2
+        maps = map_rows(_filled, maps.shape[-2:], np.float32, maps, own_masks(cube, 3), signal=signal, seed=seed)
+    scalars = map_rows(_scalars, (2, npix_of(step.nside)), np.float32, maps, shared_value(step))
+    result = downgraded(cube, step).drop_dims("stokes").isel(field=slice(1, 3))
+    result["maps"] = ((*cube["maps"].dims[:-2], "field", "cell"), scalars, dict(cube["maps"].attrs))
+    return on_healpix(result, cube.attrs["frame"])
+
+
+def _filled(maps: np.ndarray, masks: np.ndarray, *, signal: np.ndarray, seed: int) -> np.ndarray:
+    kept, lmax = check_enough_sky(masks)[1], signal.shape[1] - 1
+    filled, edges = np.empty_like(maps), bin_edges(lmax, _MODES_PER_BIN, _RELATIVE_WIDTH)
+    for index in np.ndindex(maps.shape[:-2]):
+        # The noise is what both E and B have beyond the CMB; the mask leaks E into B, but adds nothing to E.
+        excess = binned(power_spectrum(analyse(np.where(kept, maps[index], 0), lmax)) / kept.mean() - signal, edges)
+        noise = np.repeat([0, *excess.min(axis=0).clip(min=0)], np.diff(edges, prepend=0))
+        filled[index] = constrained_fill(maps[index], kept, signal + noise, np.random.default_rng(seed))[0]
+    return filled
+
+
+def _scalars(maps: np.ndarray, step: Downgrade) -> np.ndarray:
+    alm = step.harmonics(analyse(maps, step.lmax))
+    if not np.isfinite(alm[..., :3]).all():
+        raise InputError("E and B maps need the whole sky: give the map a mask, and `fill=True`")
+    return synthesize(alm[..., None, :], step.nside)[..., 0, :]
