@@ -10,9 +10,10 @@ from cubesep.errors import InputError
 from cubesep.sphere.alm import filtered, white_alm
 from cubesep.sphere.healpix import synthesize
 from cubesep.sphere.windows import gaussian_transfer
+from cubesep.stats.n_point.functions import counting_maps, partial_sums, product_averages, weighted
 from cubesep.stats.probability import chi_squared
 from cubesep.theory.spectra import fiducial_spectra
-from tests.helpers import as_cubes, high_latitude, null_skies, rms
+from tests.helpers import as_cubes, high_latitude, null_skies
 from tests.polygons import brute_force
 
 pytestmark = pytest.mark.usefixtures("synchronous")
@@ -23,11 +24,11 @@ def functions(maps, mask=None, weights=None, **options):
     return NPoint(**options).run(*as_cubes(maps[0], maps[1:]), mask=mask, weights=weights).compute()
 
 
-@pytest.mark.parametrize(("bins", "weighted"), [(12, False), (7, True)])
-def test_every_function_matches_a_sum_over_all_tuples_of_pixels(bins, weighted):
+@pytest.mark.parametrize(("bins", "uneven"), [(12, False), (7, True)])
+def test_every_function_matches_a_sum_over_all_tuples_of_pixels(bins, uneven):
     rng = np.random.default_rng(bins)
     maps = rng.exponential(size=(20, 3, 768)).astype(np.float32) - 0.7
-    weights = rng.uniform(0.1, 1, (2, 768)) * (rng.random((2, 768)) > 0.3) if weighted else np.ones((2, 768))
+    weights = rng.uniform(0.1, 1, (2, 768)) * (rng.random((2, 768)) > 0.3) if uneven else np.ones((2, 768))
     result = functions(maps, weights=dict(zip("TP", weights, strict=True)), bins=bins, remove_dipole=False)
     expected = brute_force(maps[0].astype(float), weights, bins)
     side, two_point = np.radians(result["theta"].values), expected["two_point_TT"]
@@ -131,7 +132,7 @@ def test_the_differences_and_bands_are_those_of_the_ensemble():
     [
         ("residual", ["two_point_TT", "two_point_QQ"]),
         ("skewness", ["collapsed_TTT", "equilateral_TTT"]),
-        ("noise", ["two_point_QQ", "two_point_UU"]),
+        ("noise", ["two_point_QQ", "collapsed_QQQ", "equilateral_UUU"]),
     ],
 )
 def test_what_is_planted_is_detected(planted, detected_by):
@@ -144,7 +145,6 @@ def test_what_is_planted_is_detected(planted, detected_by):
     else:
         sky = cmb[0] + noise[0] / 0.82
     result = NPoint(bins=15).run(*as_cubes(sky, cmb[1:], noise[1:]), mask=np.abs(height) > 0.15).compute()
-    print(planted, result["pte"].values.round(2))
     assert (result["pte"].sel(function=detected_by) == 0).all()
 
 
@@ -174,8 +174,14 @@ def test_what_cannot_give_a_probability_is_refused(no_compute):
 
 @pytest.mark.validation
 def test_bundled_turns_stay_within_a_tenth_of_the_scatter_at_nside_64():
-    cubes = [cubesep.downgrade(cube, 64, high_pass=(20, 40)) for cube in skies(75)]
-    bundled, literal = (NPoint(exact=exact).run(*cubes)["ensemble"].compute() for exact in (False, True))
-    error = (np.abs(bundled - literal) / literal.std("realization")).fillna(0)
-    print(f"largest error {error.max().item():.3f} σ, rms {rms(error):.4f} σ")
+    sky, cmb, noise = skies(28)
+    weights = sky["mask"].values.astype(np.float32)
+    # With the paper's filter, as the large scales would otherwise widen the scatter.
+    maps = sum(cubesep.downgrade(cube, 64, high_pass=(20, 40))["maps"].values for cube in (cmb, noise))
+    batches = [counting_maps(weights, 3), weighted(maps, weights, True)]
+    bundled, literal = (
+        product_averages(partial_sums(batches, weights, 60, False, exact, 0, 1)) for exact in (False, True)
+    )
+    error = np.nan_to_num(np.abs(bundled - literal) / literal.std(axis=0, ddof=1))
+    print(f"largest error {error.max():.3f} σ; the worst bin's rms {np.sqrt((error**2).mean(axis=0)).max():.3f} σ")
     assert 0 < error.max() < 0.1

@@ -96,6 +96,5 @@ def test_a_fill_keeps_a_masked_residual_out_of_the_e_and_b_maps(method, is_fille
         0
     ]
     error = rms((found - true)[:, high_latitude(32)]) / rms(true[0])
-    print(error, rms(found[0, ~kept]) / rms(true[0]))
-    assert error < 0.05 if is_filled else error > 1
+    assert error < 0.02 if is_filled else error > 1
     assert not is_filled or rms(found[0, ~kept]) == pytest.approx(rms(true[0]), 0.25)

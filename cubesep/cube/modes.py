@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import xarray as xr
 
-from cubesep.cube.lazy import as_lazy, map_rows, shared_value
+from cubesep.cube.lazy import as_lazy, map_rows, shared_value, task
 from cubesep.cube.masks import own_masks
 from cubesep.cube.resolution import downgrade_of, downgraded
 from cubesep.cube.schema import on_healpix, validate
@@ -31,7 +31,7 @@ def eb_maps(
     cosmology: Cosmology | None = None,
     seed: int = 0,
 ) -> xr.Dataset:
-    """Scalar `maps` (..., field, cell) of E and B, from Q and U on the whole sky; optionally at a lower resolution. Lazy.
+    """Scalar `maps` (..., field, cell) of E and B, from Q and U on the whole sky, at the cube's or a lower Nside.
 
     With `fill`, what the P mask leaves out is first replaced by a constrained realization. By default that is done for
     Commander's and SEVEM's skies, whose residuals in the plane would spread, and never for an ensemble.
@@ -47,7 +47,15 @@ def eb_maps(
         signal = (cosmology or Cosmology()).spectra(cube.sizes["ell"] - 1).lensed[1:3] * cube["transfer"].values[
             1:
         ] ** 2
-        maps = map_rows(_filled, maps.shape[-2:], np.float32, maps, own_masks(cube, 3), signal=signal, seed=seed)
+        maps = map_rows(
+            _filled,
+            maps.shape[-2:],
+            np.float32,
+            maps,
+            task(check_enough_sky, own_masks(cube, 3)),
+            signal=signal,
+            seed=seed,
+        )
     scalars = map_rows(_scalars, (2, npix_of(step.nside)), np.float32, maps, shared_value(step))
     result = downgraded(cube, step).drop_dims("stokes").isel(field=slice(1, 3))
     result["maps"] = ((*cube["maps"].dims[:-2], "field", "cell"), scalars, dict(cube["maps"].attrs))
@@ -55,7 +63,7 @@ def eb_maps(
 
 
 def _filled(maps: np.ndarray, masks: np.ndarray, *, signal: np.ndarray, seed: int) -> np.ndarray:
-    kept, lmax = check_enough_sky(masks)[1], signal.shape[1] - 1
+    kept, lmax = masks[1], signal.shape[1] - 1
     filled, edges = np.empty_like(maps), bin_edges(lmax, _MODES_PER_BIN, _RELATIVE_WIDTH)
     for index in np.ndindex(maps.shape[:-2]):
         # The noise is what both E and B have beyond the CMB; the mask leaks E into B, but adds nothing to E.

@@ -1,4 +1,4 @@
-"""Checking, extending and apodizing masks."""
+"""Checking, extending and apodizing masks, and fitting within them."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from cubesep.errors import InputError
+from cubesep.sphere.dipole import dipole_basis
 from cubesep.sphere.healpix import nside_of, ring_base
 
 _FEWEST_PIXELS = 12
@@ -21,6 +22,12 @@ def check_enough_sky(masks: np.ndarray) -> np.ndarray:
             nside = nside_of(masks.shape[1])
             raise InputError(f"the {name} mask leaves {count} pixels at Nside {nside}: keep more of the sky")
     return masks
+
+
+def without_dipole(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Maps (..., cell) less the monopole and dipole that fit them best with these weights."""
+    basis = dipole_basis(nside_of(weights.size), np.arange(weights.size))
+    return values - values @ (weights[:, None] * basis) @ np.linalg.pinv(basis.T * weights @ basis) @ basis.T
 
 
 def without_discs(mask: np.ndarray, angles: np.ndarray, radii: np.ndarray) -> np.ndarray:

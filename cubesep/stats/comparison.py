@@ -17,10 +17,8 @@ from cubesep.cube.schema import STOKES, labels, mask_fields, on_healpix, split_m
 from cubesep.cube.splits import half_difference, pairs_of
 from cubesep.errors import InputError
 from cubesep.options import Listed, Nside
-from cubesep.sphere.dipole import dipole_basis, fit_dipole
 from cubesep.sphere.downgrade import Downgrade
-from cubesep.sphere.healpix import nside_of
-from cubesep.sphere.masks import check_enough_sky
+from cubesep.sphere.masks import check_enough_sky, without_dipole
 from cubesep.stats.base import JointAnalysis
 from cubesep.stats.common_mask import union_of
 
@@ -130,10 +128,10 @@ def _differences(maps: Sequence[np.ndarray], masks: np.ndarray) -> dict[str, np.
     stokes, cells = max(map(len, maps)), masks.shape[1]
     pairs = list(itertools.combinations(maps, 2))
     differences = np.full((len(pairs), stokes, cells), np.nan, np.float32)
-    basis, kept = dipole_basis(nside_of(cells), np.arange(cells)), check_enough_sky(masks)[[0, -1, -1][:stokes]]
+    kept = check_enough_sky(masks)[[0, -1, -1][:stokes]]
     for difference, (first, second) in zip(differences, pairs, strict=True):
         shared = min(len(first), len(second))
         difference[:shared] = first[:shared] - second[:shared]
-        difference[0] -= basis @ fit_dipole(difference[0], masks[0])
+        difference[0] = without_dipole(difference[0], masks[0])
     rms = np.sqrt(np.square(differences, dtype=float).mean(axis=-1, where=kept))
     return {"difference": differences, "difference_rms": rms, "mask": masks}

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cubesep.sphere.dipole import dipole_basis
 from cubesep.sphere.healpix import nside_of
+from cubesep.sphere.masks import without_dipole
 from cubesep.stats.n_point.sums import SUMS, polygon_sums
 
 # Polygons are counted by the same sums, on maps w_T + λ w_P: the term in λ^k counts those with k polarized vertices.
@@ -22,9 +22,7 @@ def weighted(maps: np.ndarray, weights: np.ndarray, remove_dipole: bool) -> np.n
     """Maps (..., stokes, cell) times their weights (mask_field, cell), less T's weighted monopole and dipole."""
     maps = np.where(weights[[0, -1, -1][: maps.shape[-2]]] > 0, maps, 0)
     if remove_dipole:
-        basis = dipole_basis(nside_of(maps.shape[-1]), np.arange(maps.shape[-1]))
-        projection = weights[0, :, None] * basis @ np.linalg.pinv(basis.T * weights[0] @ basis)
-        maps[..., 0, :] -= maps[..., 0, :] @ projection @ basis.T
+        maps[..., 0, :] = without_dipole(maps[..., 0, :], weights[0])
     return (maps * weights[[0, -1, -1][: maps.shape[-2]]]).astype(np.float32)
 
 

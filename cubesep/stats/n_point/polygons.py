@@ -166,7 +166,8 @@ def triangles_in(
 
     Returns each bundle's (pixel, end among the members); its weight and its double angles at the apex, the pixel and
     the partners; and the members. A bundle holds up to `bundling`, and fewer where the centre of mass is near a
-    vertex or its antipode, as the turns then vary more. `shares` are 1, 0 to leave a pixel out, or ½ if it is an apex too.
+    vertex or its antipode, as the turns then vary more. `shares` are 1, 0 to leave a pixel out, or ½ if it is an
+    apex too.
     """
     bundles, turns = np.empty((partners.size, 2), np.uint32), np.empty((partners.size, 7), np.float32)
     members, count, taken = np.empty(partners.size + 1, np.uint32), 0, 0

@@ -118,7 +118,7 @@ def _add_triangles_and_rhombi(
         ends, partners = partners_in(place, every, bins.cosines[1:3], bins.openings[b, 0], 1, True)
         collapsed = triangles_in(place, every, ends, partners, bundling)
         ends, partners = partners_in(place, share, edge, opening, 1, True)
-        equilateral = triangles_in(place, share, ends, partners, 0.7 * bundling)  # whose turns vary more
+        equilateral = triangles_in(place, share, ends, partners, 0.55 * bundling)  # whose turns vary more
         sides = [partners_in(place, share, edge, opening, side, False) for side in (1, -1)]
         polygons.append((collapsed, equilateral, rhombi_in(sides[0], sides[1])))
     for group, maps in enumerate(packed):
