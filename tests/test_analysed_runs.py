@@ -178,16 +178,15 @@ def test_the_official_planck_maps_agree_and_have_a_low_variance(data, tmp_path, 
         "templates": {"maps": {"haslam": haslam}},
     }
     catalog, of_all = planck_2018(data, tmp_path, 1000, analyses | {"comparison": {}})
-    tails, pte, templates = of_all("one_point")["lower_tail"], of_all("n_point")["pte"], of_all("templates")
-    differences = catalog["comparison"].read()["difference_rms"].values
-    print(
-        tails.sel(statistic="variance").values,
-        pte.values,
-        templates["r"].values.T,
-        templates["sigma"].values.T,
-        differences.T,
-    )
-    print(np.ptp(tails.values, axis=0).max(), np.ptp(pte.values, axis=0).max())
-    assert (tails.sel(statistic="variance") < 0.05).all()
-    assert np.ptp(tails.values, axis=0).max() < 0.1 and np.ptp(pte.values, axis=0).max() < 0.15
-    assert (abs(templates["r"]) < 2 * templates["sigma"]).all() and differences.max() < 2
+    one_point, n_point, templates = map(of_all, analyses)
+    tails = one_point["lower_tail"].sel(statistic="variance")
+    apart = [
+        ((one[name].max("method") - one[name].min("method")) / one["ensemble"][0].std("realization")).max().item()
+        for one, name in ((one_point, "value"), (n_point, "value"), (templates, "r"))
+    ]
+    rms = catalog["comparison"].read()["difference_rms"].compute()
+    print(f"lower tails {tails.min().item()} to {tails.max().item()}; apart by at most {np.round(apart, 2)} σ")
+    assert (tails < 0.05).all() and max(apart) < 1 and np.ptp(n_point["pte"].values, axis=0).max() < 0.15
+    assert (abs(templates["r"]) < 2 * templates["sigma"]).all()
+    with_smica = [pair for pair in rms["pair"].values if "smica" in pair]
+    np.testing.assert_allclose(rms.sel(pair=with_smica), 1.6, atol=0.15)  # as `real_sky_score` gives

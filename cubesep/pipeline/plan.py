@@ -10,7 +10,7 @@ from cubesep.errors import InputError
 from cubesep.pipeline.analysed import analysis_products
 from cubesep.pipeline.external import external_products
 from cubesep.pipeline.files import Headers
-from cubesep.pipeline.product import Product
+from cubesep.pipeline.product import Cleaned, Product
 from cubesep.pipeline.recipe import Recipe
 from cubesep.pipeline.separated import method_products
 from cubesep.pipeline.sources import Sources
@@ -38,7 +38,8 @@ class Plan:
         if (recipe.analyses or recipe.rescale.model_fields_set) and not (recipe.methods or recipe.external):
             raise InputError("`rescale` and analyses need a CMB map: add `methods: [nilc]`, or one as `external`")
         sources = Sources(recipe, self.headers, realizations)
-        products, cleaned = sources.products, []
+        products = sources.products
+        cleaned: list[Cleaned] = []
         for label in recipe.methods:
             made, maps = method_products(recipe, label, sources)
             products, cleaned = products + made, cleaned + maps

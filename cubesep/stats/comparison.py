@@ -72,7 +72,7 @@ class Comparison(JointAnalysis):
         lows = [whole_block(as_lazy(cube["maps"])[:stokes]) for cube in low.values()]
         kept = task(Downgrade.masks, downgrade_of(first, nside, fwhm, who=self.analysis), common)
 
-        coords = {
+        coords: dict[str, Any] = {
             "label": labels(cubes),
             "region": labels(["confidence", "common"]),
             "table_nside": nsides,

@@ -106,7 +106,8 @@ def rings_around(apex: int, pixels: np.ndarray, vectors: np.ndarray, cosines: np
         order[slot] = i
         filled[key] += 1
     ordered, turns = np.empty_like(places), np.empty((pixels.size, 4), np.float32)
-    for slot, i in enumerate(order):
+    for slot in range(order.size):
+        i = order[slot]
         for axis in range(4):
             ordered[slot, axis] = places[i, axis]
         pixel = pixels[i]
