@@ -32,6 +32,7 @@ benchmarks: $(VENV)/.peers
 	$(BIN)/python -m benchmarks.method_accuracy
 	$(BIN)/python -m benchmarks.simulation
 	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.n_point
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -15,29 +15,32 @@ _VERSION = 1
 
 
 def standard_products(recipe: Recipe, cleaned: Cleaned) -> list[Product]:
-    output, products = recipe.output, []
-    for kind in [kind for kind in ("cmb", "mc_cmb", "mc_noise") if kind in cleaned.by_kind]:
-        native = source = cleaned.by_kind[kind]
-        polarized, full_size = native.preview.sizes["stokes"] > 1, []
-        if (output.polarization or output.eb) and not polarized and not cleaned.is_external:
-            raise InputError(f"output.polarization and output.eb need Q and U, which {native.name} lacks: remove them")
+    kinds = [kind for kind in ("cmb", "mc_cmb", "mc_noise") if kind in cleaned.by_kind]
+    return [product for kind in kinds for product in _of_one_cube(recipe, cleaned, kind)]
 
-        def made(of: Product, suffix: str, stage: str, function: Any, kind: str = kind, **options: Any) -> Product:
-            settings = {"version": _VERSION, **options}
-            if function is eb_maps:
-                options["cosmology"], settings["cosmology"] = recipe.cosmology, recipe.cosmology.model_dump()
-            name = f"{kind}_{suffix}".replace("cmb_eb", "eb" if kind == "cmb" else "cmb_eb")
-            return of.derived(name, cleaned.label, stage, partial(function, **options), settings)
 
-        if output.polarization and polarized:
-            source = made(native, "pol", "downgrade", downgrade, **output.polarization.model_dump())
-            full_size.append(source)
-        products += [
-            made(native, f"n{one.nside}", "downgrade", downgrade, **one.model_dump()) for one in output.resolutions
+def _of_one_cube(recipe: Recipe, cleaned: Cleaned, kind: str) -> list[Product]:
+    output, cube = recipe.output, cleaned.by_kind[kind]
+
+    def made(of: Product, new_kind: str, function: Any, **options: Any) -> Product:
+        stage, settings = "modes" if function is eb_maps else "downgrade", [_VERSION, repr(options)]
+        return of.derived(new_kind, cleaned.label, stage, partial(function, **options), settings)
+
+    lower = [made(cube, f"{kind}_n{one.nside}", downgrade, **one.model_dump()) for one in output.resolutions]
+    if cube.preview.sizes["stokes"] == 1:
+        if (output.polarization or output.eb) and not cleaned.is_external:
+            raise InputError(f"output.polarization and output.eb need Q and U, which {cube.name} lacks: remove them")
+        return lower
+    full_size = []
+    if output.polarization:
+        cube = made(cube, f"{kind}_pol", downgrade, **output.polarization.model_dump())
+        full_size.append(cube)
+    if output.eb:
+        eb = f"{kind}_eb".removeprefix("cmb_")
+        full_size.append(made(cube, eb, eb_maps, cosmology=recipe.cosmology))
+        lower += [
+            made(cube, f"{eb}_n{one.nside}", eb_maps, cosmology=recipe.cosmology, **one.model_dump())
+            for one in output.resolutions
+            if one.nside <= cube.preview.attrs["nside"]
         ]
-        if output.eb and polarized:
-            full_size.append(made(source, "eb", "modes", eb_maps))
-            lower = [one for one in output.resolutions if one.nside <= source.preview.attrs["nside"]]
-            products += [made(source, f"eb_n{one.nside}", "modes", eb_maps, **one.model_dump()) for one in lower]
-        products += [one if kind == "cmb" or output.store_ensembles else one.unstored() for one in full_size]
-    return products
+    return lower + [one if kind == "cmb" or output.store_ensembles else one.unstored() for one in full_size]

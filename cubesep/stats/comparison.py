@@ -29,7 +29,7 @@ _TRUTH = "input"
 class Comparison(JointAnalysis):
     """Sky fractions and standard deviations at the resolutions `nsides`, and every pair's difference.
 
-    The differences are at `nside` and `fwhm_arcmin`: by default 128 and 80′, or the best that all the maps reach.
+    The differences are at `nside` and `fwhm_arcmin`: by default 128 and 80′, or those of the coarsest map.
     """
 
     analysis: ClassVar[str] = "comparison"

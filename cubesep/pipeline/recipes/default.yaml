@@ -32,3 +32,4 @@ methods: [nilc]                 # with options: {nilc: {ell_peaks: [0, 50, 100]}
 output:                         # by default, the finest that the channels allow
   fwhm_arcmin: 120
 analyses: [one_point, mismatch] # they need both ensembles; mismatch also needs splits
+                                # also: n_point, templates, common_mask, comparison

@@ -21,6 +21,7 @@ lmax: 4000
 output:
   nside: 2048
   fwhm_arcmin: 5
+  polarization: {nside: 1024, fwhm_arcmin: 10}
 
 methods:
   nilc:
@@ -42,3 +43,7 @@ methods:
 #   noise: ffp8/ffp8_noise_{channel}_full_map_mc_{realization}.fits
 # analyses:
 #   one_point: {nsides: [2048, 1024, 256, 64]}
+#   n_point: {nside: 64, fwhm_arcmin: 160, bins: 60}
+#   templates: {channels: [857, 030-044], nside: 256, fwhm_arcmin: 60}
+#   common_mask: {t_scatter: 10, p_scatter: 4}
+#   comparison: {nsides: [1024, 64], nside: 128, fwhm_arcmin: 80}
