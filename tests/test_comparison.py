@@ -52,7 +52,7 @@ def test_a_planted_residual_is_detected_by_its_template_and_by_the_one_point_sta
     assert (abs(clean["r"]) < 3 * clean["sigma"]).all() and (dirty["r"] > 3 * dirty["sigma"]).all()
     assert (dirty["pte"] == 0).all()
     tails = OnePoint().run(*as_cubes(sky, cmb[1:], noise[1:]), mask=high_latitude(16))["lower_tail"]
-    assert (tails.sel(nside=16, statistic="variance") == 1).all()
+    assert (tails.sel(nside=16) > 0.95).all()
 
 
 def test_a_template_gets_the_filter_that_the_map_carries():
@@ -126,7 +126,7 @@ def test_the_table_and_the_differences_match_a_direct_calculation():
 
 
 def test_the_common_mask_is_the_union_extended_by_scatter_and_by_polarized_sources():
-    cmb, noise = null_skies(7, 4, 64, (3, 1, 1))
+    cmb, noise = null_skies(7, 1, 64)[0], np.random.default_rng(7).normal(size=(4, 3, 49152)) * [[3], [1], [1]]
     x, _, z = hp.pix2vec(64, np.arange(49152))
     noise[1, 0, 1000], noise[2, 1:, 2000] = 100, 40
     own = [np.abs(z) > 0.2, x < 0.9, z < 0.5]
@@ -140,7 +140,7 @@ def test_the_common_mask_is_the_union_extended_by_scatter_and_by_polarized_sourc
     result = CommonMask(methods="a, b").run(cmbs, sky=sky).compute()
     union, scatter, sources, both = result["masks"].values
     assert (union == own[0] & own[1]).all() and np.array_equal(result["mask"], sources)
-    assert not scatter[0, 1000] and not scatter[1, 2000] and (union & ~scatter).sum() < 60
+    assert not scatter[0, 1000] and not scatter[1, 2000] and (union & ~scatter).sum() < 7
     hole = np.array(hp.pix2ang(64, np.flatnonzero(union[1] & ~sources[1])))
     assert hole.shape[1] > 10 and np.degrees(hp.rotator.angdist(hole, place[0])).max() < 5
     assert np.array_equal(sources[0], union[0]) and np.array_equal(both, scatter & sources)
@@ -153,3 +153,18 @@ def test_the_common_mask_is_the_union_extended_by_scatter_and_by_polarized_sourc
     assert (given != kept & (spread <= 5)).sum() <= 1  # to rounding
     with pytest.raises(InputError, match="mask leaves 0 pixels"):
         CommonMask().run(cmbs, mask=z > 0.6).compute()
+
+
+def test_a_map_or_a_template_of_part_of_the_sky_is_analysed_where_it_has_values():
+    cmb, noise = null_skies(8, 9)
+    skies, north = cmb + noise, Z > 0
+    whole, cut = (
+        as_cubes(skies[0], skies[1:], mask=north),
+        as_cubes(*(np.where(north, one, np.nan) for one in (skies[0], skies[1:]))),
+    )
+    dust = {"dust": cmb_from_arrays(DUST[0], 640)}
+    expected = Templates().run(*whole, maps=dust)["r"].values
+    assert Templates().run(*cut, maps=dust)["r"].values == pytest.approx(expected, abs=1e-5)
+    dust = {"dust": cmb_from_arrays(np.where(north, DUST[0], np.nan), 640)}
+    assert Templates().run(*as_cubes(skies[0], skies[1:]), maps=dust)["r"].values == pytest.approx(expected, abs=1e-5)
+    assert np.isfinite(OnePoint().run(*cut)["value"]).all()

@@ -126,7 +126,8 @@ def cmb_ensemble_from_arrays(maps: Any, like: xr.Dataset, **form: Any) -> xr.Dat
     """A lazy ensemble with the beam and filter of the CMB map `like`. See `ensemble_from_arrays`."""
     validate(like, "like")
     sky = as_tree([like.drop_vars("mask", errors="ignore").assign_attrs(channel="cmb")])
-    return ensemble_from_arrays({"cmb": maps}, sky, **form)["cmb"].to_dataset()
+    cube = ensemble_from_arrays({"cmb": maps}, sky, **form)["cmb"].to_dataset()
+    return cube.assign(maps=cube["maps"].copy(data=_zero_outside(cube["maps"].data)))
 
 
 def as_cmb(cube: xr.Dataset, high_pass: Sequence[int] = (), mask: Any = None) -> xr.Dataset:
@@ -135,12 +136,17 @@ def as_cmb(cube: xr.Dataset, high_pass: Sequence[int] = (), mask: Any = None) ->
         raise InputError(f"high_pass must be two rising multipoles up to {cube.sizes['ell'] - 1}")
     transfer = cube["transfer"].values * windows.high_pass(high_pass, cube.sizes["ell"] - 1)[: cube.sizes["field"]]
     attrs = {"method": "external", "fwhm_arcmin": float(cube.attrs["fwhm_arcmin"]), "lmax": cube.sizes["ell"] - 1}
-    result = map_cube(cube["maps"].data, leading_labels(cube), transfer, cube.attrs["frame"], **attrs)
+    result = map_cube(_zero_outside(cube["maps"].data), leading_labels(cube), transfer, cube.attrs["frame"], **attrs)
     if "realization" in cube.dims:
         return result
     if "observed" in cube:
         result = with_masks(result, whole_block(da.asarray(cube["observed"].data != 0).all(axis=0)))
     return with_masks(result, analysis_masks(result, mask, cube.sizes["stokes"]))
+
+
+def _zero_outside(maps: Any) -> Any:
+    """A footprint's NaN would spread through any change of resolution. The sky's mask leaves those pixels out."""
+    return np.where(np.isnan(maps), np.float32(0), maps)
 
 
 def _standard_maps(batch: np.ndarray, **form: Any) -> np.ndarray:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from scipy.spatial import KDTree
@@ -22,6 +23,14 @@ def check_enough_sky(masks: np.ndarray) -> np.ndarray:
             nside = nside_of(masks.shape[1])
             raise InputError(f"the {name} mask leaves {count} pixels at Nside {nside}: keep more of the sky")
     return masks
+
+
+def union_of(masks: Sequence[np.ndarray], fields: int) -> np.ndarray:
+    """What all of the masks (mask_field, cell) keep. One that has no P does not count there."""
+    kept = np.ones((fields, masks[0].shape[1]), bool)
+    for mask in masks:
+        kept[: len(mask)] &= mask
+    return kept
 
 
 def without_dipole(values: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -18,7 +18,7 @@ from cubesep.errors import unknown_name
 from cubesep.options import Listed
 from cubesep.sphere.detection import find_sources, hole_radii
 from cubesep.sphere.healpix import pixel_arcmin
-from cubesep.sphere.masks import apodized, check_enough_sky, without_discs
+from cubesep.sphere.masks import apodized, check_enough_sky, union_of, without_discs
 from cubesep.sphere.windows import last_above
 from cubesep.stats.base import JointAnalysis
 
@@ -86,14 +86,6 @@ _VARIABLES = {
     "f_sky": ("variant mask_field", float),
     "scatter_threshold": ("mask_field", float),
 }
-
-
-def union_of(masks: Sequence[np.ndarray], fields: int) -> np.ndarray:
-    """What all of the masks (mask_field, cell) keep. One that has no P does not count there."""
-    kept = np.ones((fields, masks[0].shape[1]), bool)
-    for mask in masks:
-        kept[: len(mask)] &= mask
-    return kept
 
 
 def _low_scatter(

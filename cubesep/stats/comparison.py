@@ -18,9 +18,8 @@ from cubesep.cube.splits import half_difference, pairs_of
 from cubesep.errors import InputError
 from cubesep.options import Listed, Nside
 from cubesep.sphere.downgrade import Downgrade
-from cubesep.sphere.masks import check_enough_sky, without_dipole
+from cubesep.sphere.masks import check_enough_sky, union_of, without_dipole
 from cubesep.stats.base import JointAnalysis
-from cubesep.stats.common_mask import union_of
 
 _TABLE_NSIDES, _DIFFERENCE_NSIDE = (1024, 64), 128
 _TRUTH = "input"

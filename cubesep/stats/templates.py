@@ -12,15 +12,15 @@ import xarray as xr
 from pydantic import Field
 
 from cubesep.cube.lazy import as_lazy, map_rows, shared_value, task, whole_block
-from cubesep.cube.masks import analysis_masks
+from cubesep.cube.masks import analysis_masks, own_masks
 from cubesep.cube.passes import self_contained
 from cubesep.cube.resolution import downgrade_of, fwhm_of, is_high_passed
-from cubesep.cube.schema import channels_of, common_frame, labels, split_maps, validate
+from cubesep.cube.schema import channels_of, common_frame, labels, mask_fields, split_maps, validate
 from cubesep.errors import InputError, unknown_name
 from cubesep.options import HighPass, Listed, Nside
 from cubesep.sphere.downgrade import Downgrade
 from cubesep.sphere.healpix import analyse
-from cubesep.sphere.masks import check_enough_sky
+from cubesep.sphere.masks import check_enough_sky, union_of
 from cubesep.sphere.windows import gaussian_transfer
 from cubesep.stats.base import Analysis, paired_maps
 
@@ -55,7 +55,7 @@ class Templates(Analysis):
         sky: xr.DataTree | None = None,
         maps: Mapping[str, xr.Dataset] | None = None,
     ) -> xr.Dataset:
-        """`sky` holds the `channels`, and `maps` are further templates, as `cmb_from_arrays` makes them."""
+        """`sky` holds the `channels`. `maps` are more templates, from `cmb_from_arrays`; their masks count too."""
         data, signal, noise = paired_maps(self.analysis, cmb, mc_cmb, mc_noise)
         templates = self._templates(channels_of(sky) if sky else {}, maps or {})
         cubes = [cube for terms in templates.values() for cube in terms]
@@ -65,16 +65,22 @@ class Templates(Analysis):
         polarized = len(data) > 1 and any(_stokes(terms) > 1 for terms in templates.values())
         stokes = 3 if polarized else 1
         steps = self._steps(cmb, cubes, polarized)
-        masks = task(_masks, steps["T"], analysis_masks(cmb, mask, stokes))
-        # A template gets the map's beam and filter, but keeps its own monopole and dipole.
-        target = gaussian_transfer(steps["T"].fwhm_arcmin, steps["T"].nside, steps["T"].lmax)[0]
-        standard = []
-        for name, terms in templates.items():
-            parts = [whole_block(as_lazy(split_maps(cube))[: min(stokes, _stokes(terms))]) for cube in terms]
-            own = [
+        lowered = {
+            name: [
                 downgrade_of(cube, steps["T"].nside, steps["T"].fwhm_arcmin, who=f"template {name}") for cube in terms
             ]
-            standard.append(task(_template_vectors, parts, own, steps, target, masks, name))
+            for name, terms in templates.items()
+        }
+        kept = [task(Downgrade.masks, steps["T"], analysis_masks(cmb, mask, stokes))]
+        kept += [
+            task(Downgrade.masks, lowered[name][0], own_masks(cube, min(stokes, cube.sizes["stokes"])))
+            for name, cube in (maps or {}).items()
+            if "mask" in cube
+        ]
+        masks, standard = task(check_enough_sky, task(union_of, kept, len(mask_fields(stokes)))), []
+        for name, terms in templates.items():
+            parts = [whole_block(as_lazy(split_maps(cube))[: min(stokes, _stokes(terms))]) for cube in terms]
+            standard.append(task(_template_vectors, parts, lowered[name], steps, masks, name))
 
         shape, shared = (len(templates), len(steps)), (shared_value(steps), masks, task(list, standard))
         value, members = (
@@ -144,10 +150,6 @@ def _outer_differences(sky: Mapping[str, xr.Dataset]) -> list[str]:
     return list(dict.fromkeys(f"{names[a]}-{names[b]}" for names in groups for a, b in ((0, 1), (-1, -2))))
 
 
-def _masks(step: Downgrade, masks: np.ndarray) -> np.ndarray:
-    return check_enough_sky(step.masks(masks))
-
-
 def _vectors(maps: np.ndarray, steps: Mapping[str, Downgrade], masks: np.ndarray) -> dict[str, np.ndarray]:
     """Each signal's unmasked pixels, with Q and U end to end, less their mean."""
     changing = [step for step in steps.values() if step.changes_maps]
@@ -164,11 +166,11 @@ def _template_vectors(
     terms: Sequence[np.ndarray],
     own: Sequence[Downgrade],
     steps: Mapping[str, Downgrade],
-    target: np.ndarray,
     masks: np.ndarray,
     name: str,
 ) -> dict[str, np.ndarray]:
-    parts = []
+    # A template gets the map's beam and filter, but keeps its own monopole and dipole.
+    target, parts = gaussian_transfer(steps["T"].fwhm_arcmin, steps["T"].nside, steps["T"].lmax)[0], []
     for maps, step in zip(terms, own, strict=True):
         wanted = {signal: np.array([target, *one.transfer[1 : len(maps)]]) for signal, one in steps.items()}
         parts.append(_vectors(maps, {signal: replace(step, transfer=wanted[signal]) for signal in steps}, masks))

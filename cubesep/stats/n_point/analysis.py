@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
+import dask.array as da
 import numpy as np
 import xarray as xr
 from pydantic import Field
@@ -77,38 +78,22 @@ class NPoint(Analysis):
         if not pairs_only and npix_of(nside) ** 2 * 1.5 / bins**2 > _MOST_TRIANGLES_PER_APEX:
             raise InputError(f"n_point: {bins} bins at Nside {nside} hold too many triangles; add bins or lower nside")
 
-        shared = shared_value(step)
-        weights = task(
-            _pixel_weights, shared, analysis_masks(cmb, mask, stokes), given_masks(weights, stokes, "weights")
-        )
-        skies = (
+        shared, given = shared_value(step), given_masks(weights, stokes, "weights")
+        weights = task(_pixel_weights, shared, analysis_masks(cmb, mask, stokes), given)
+        skies = [
             map_rows(_prepared, (stokes, npix_of(nside)), np.float32, maps, shared, weights, dipole=self.remove_dipole)
             for maps in (data[None], signal + noise)
-        )
-        searches, held = [[task(counting_maps, weights, stokes)]], EXTRA_MAPS
-        for maps in skies:
-            for block, size in zip(
-                self_contained(maps).to_delayed(optimize_graph=False).ravel(), maps.chunks[0], strict=True
-            ):
-                if held + size > _MAPS_PER_SEARCH:
-                    searches, held = [*searches, []], 0
-                searches[-1].append(block)
-                held += size
-        parts = max(1, nside**2 // (1024 if pairs_only else 256))
+        ]
+        parts, options = max(1, nside**2 // (1024 if pairs_only else 256)), (weights, bins, pairs_only, self.exact)
         sums = [
-            task(
-                sum, [task(partial_sums, blocks, weights, bins, pairs_only, self.exact, n, parts) for n in range(parts)]
-            )
-            for blocks in searches
+            task(sum, [task(partial_sums, batches, *options, part, parts) for part in range(parts)])
+            for batches in _searches(task(counting_maps, weights, stokes), skies)
         ]
 
-        rows = [
-            n
-            for n, (shape, fields) in enumerate(SUMS)
-            if shape in self.shapes and (stokes > 1 or not fields.strip("T"))
-        ]
+        wanted = [one for one in SUMS if one[0] in self.shapes and (stokes > 1 or set(one[1]) == {"T"})]
+        rows = [SUMS.index(one) for one in wanted]
         coords = {
-            "function": labels("_".join(SUMS[n]) for n in rows),
+            "function": labels(map("_".join, wanted)),
             "theta": ("theta", (np.arange(bins) + 0.5) * 180 / bins, {"units": "degree"}),
             "quantile": list(_QUANTILES),
             "realization": mc_cmb["realization"].values,
@@ -133,6 +118,19 @@ _VARIABLES = {
 }
 
 
+def _searches(counting: Any, skies: Sequence[da.Array]) -> list[list[Any]]:
+    """The delayed batches of maps, in order, in groups that each share a search for polygons."""
+    searches, held = [[counting]], EXTRA_MAPS
+    for maps in skies:
+        batches = self_contained(maps).to_delayed(optimize_graph=False).ravel()
+        for batch, size in zip(batches, maps.chunks[0], strict=True):
+            if held + size > _MAPS_PER_SEARCH:
+                searches, held = [*searches, []], 0
+            searches[-1].append(batch)
+            held += size
+    return searches
+
+
 def _pixel_weights(step: Downgrade, masks: np.ndarray, given: Sequence[np.ndarray | None]) -> np.ndarray:
     pairs = zip(step.masks(masks), given, strict=True)
     weights = np.array([kept * (1 if own is None else pixel_means(own, step.nside)) for kept, own in pairs], np.float32)
@@ -140,7 +138,10 @@ def _pixel_weights(step: Downgrade, masks: np.ndarray, given: Sequence[np.ndarra
 
 
 def _prepared(maps: np.ndarray, step: Downgrade, weights: np.ndarray, *, dipole: bool) -> np.ndarray:
-    return weighted(step.maps(maps), weights, dipole)
+    prepared = weighted(step.maps(maps), weights, dipole)
+    if not np.isfinite(prepared).all():
+        raise InputError("n_point: a map has missing pixels on the unmasked sky; fill them, or mask them")
+    return prepared
 
 
 def _tested(sums: Sequence[np.ndarray], rows: Sequence[int]) -> dict[str, np.ndarray]:
