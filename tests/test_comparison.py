@@ -168,3 +168,17 @@ def test_a_map_or_a_template_of_part_of_the_sky_is_analysed_where_it_has_values(
     dust = {"dust": cmb_from_arrays(np.where(north, DUST[0], np.nan), 640)}
     assert Templates().run(*as_cubes(skies[0], skies[1:]), maps=dust)["r"].values == pytest.approx(expected, abs=1e-5)
     assert np.isfinite(OnePoint().run(*cut)["value"]).all()
+
+
+def test_the_noise_that_a_channel_shares_with_the_map_is_measured_from_the_splits():
+    cmb, noise = null_skies(9, 44)
+    splits = {"full": 0, "hm1": 1, "hm2": -1}
+    a, b = ({split: cmb[0] + noise[n] + sign * noise[n + 2] for split, sign in splits.items()} for n in (0, 1))
+    sky = cubesep.sky_from_arrays({"a": a, "b": b}, [cubesep.Channel(name, 30, 640) for name in "ab"])
+    cube = cmb_from_arrays(a, 640)
+    ensemble, analysis = cubesep.cmb_ensemble_from_arrays((cmb + noise)[4:], cube), Templates(channels="a-b")
+    result = analysis.run(cube, ensemble, sky=sky).compute()
+    assert (result["r"] > 10 * result["sigma"]).all()
+    assert (abs(result["r"] - result["noise_r"]) < 0.15 * result["r"]).all() and not analysis.summary(result)
+    unsplit = analysis.run(cube.sel(split=["full"]), ensemble, sky=sky).compute()
+    assert "may be their shared noise" in analysis.summary(unsplit)

@@ -16,6 +16,7 @@ from cubesep.cube.masks import analysis_masks, own_masks
 from cubesep.cube.passes import self_contained
 from cubesep.cube.resolution import downgrade_of, fwhm_of, is_high_passed
 from cubesep.cube.schema import channels_of, common_frame, labels, mask_fields, split_maps, validate
+from cubesep.cube.splits import half_difference, pairs_of
 from cubesep.errors import InputError, unknown_name
 from cubesep.options import HighPass, Listed, Nside
 from cubesep.sphere.downgrade import Downgrade
@@ -77,10 +78,20 @@ class Templates(Analysis):
             for name, cube in (maps or {}).items()
             if "mask" in cube
         ]
-        masks, standard = task(check_enough_sky, task(union_of, kept, len(mask_fields(stokes)))), []
+        masks, standard, noise_r = task(check_enough_sky, task(union_of, kept, len(mask_fields(stokes)))), [], []
         for name, terms in templates.items():
-            parts = [whole_block(as_lazy(split_maps(cube))[: min(stokes, _stokes(terms))]) for cube in terms]
-            standard.append(task(_template_vectors, parts, lowered[name], steps, masks, name))
+            rows = min(stokes, _stokes(terms))
+            full = [whole_block(as_lazy(split_maps(cube))[:rows]) for cube in terms]
+            standard.append(task(_unit_vectors, full, lowered[name], steps, masks, name))
+            pairs = [pair for pair in pairs_of(cmb) if all(pair in pairs_of(cube) for cube in terms)]
+            if pairs and name not in (maps or {}):
+                own, *halves = (whole_block(as_lazy(half_difference(cube, pairs[0]))[:rows]) for cube in (cmb, *terms))
+                found = task(
+                    _shared_noise, [whole_block(data[:rows]), own], [full, halves], lowered[name], steps, masks
+                )
+                noise_r.append(da.from_delayed(found, (len(steps),), float))
+            else:
+                noise_r.append(da.full(len(steps), 0.0 if name in (maps or {}) else np.nan))
 
         shape, shared = (len(templates), len(steps)), (shared_value(steps), masks, task(list, standard))
         value, members = (
@@ -90,6 +101,7 @@ class Templates(Analysis):
         dims = ("template", "signal")
         variables = {
             "r": (dims, value),
+            "noise_r": (dims, da.stack(noise_r)),
             "sigma": (dims, members.std(axis=0, ddof=1)),
             "pte": (dims, da.where(da.isnan(value), np.nan, (abs(members) >= abs(value)).mean(axis=0))),
             "ensemble": (("realization", *dims), members),
@@ -98,9 +110,13 @@ class Templates(Analysis):
         return xr.Dataset(variables, coords, {"nside": steps["T"].nside, "fwhm_arcmin": steps["T"].fwhm_arcmin})
 
     def summary(self, result: xr.Dataset) -> str:
-        sigmas = np.abs(result["r"].values / result["sigma"].values)
+        noise_r = result["noise_r"].values
+        # An estimate of the shared noise can scatter as much as r does.
+        sigmas = np.abs(result["r"].values - np.nan_to_num(noise_r)) / result["sigma"].values
+        sigmas /= np.where(np.abs(noise_r) > 0, np.sqrt(2), 1)
         notable = [
             f"{result['template'].values[i]} in {result['signal'].values[j]} at {sigmas[i, j]:.1f}σ"
+            + " (which may be their shared noise: splits would tell)" * bool(np.isnan(noise_r[i, j]))
             for i, j in np.argwhere(sigmas > _NOTABLE_SIGMAS)
         ]
         return f"the map is correlated with {', '.join(notable)}." if notable else ""
@@ -163,18 +179,37 @@ def _vectors(maps: np.ndarray, steps: Mapping[str, Downgrade], masks: np.ndarray
 
 
 def _template_vectors(
-    terms: Sequence[np.ndarray],
-    own: Sequence[Downgrade],
-    steps: Mapping[str, Downgrade],
-    masks: np.ndarray,
-    name: str,
+    terms: Sequence[np.ndarray], own: Sequence[Downgrade], steps: Mapping[str, Downgrade], masks: np.ndarray
 ) -> dict[str, np.ndarray]:
     # A template gets the map's beam and filter, but keeps its own monopole and dipole.
     target, parts = gaussian_transfer(steps["T"].fwhm_arcmin, steps["T"].nside, steps["T"].lmax)[0], []
     for maps, step in zip(terms, own, strict=True):
         wanted = {signal: np.array([target, *one.transfer[1 : len(maps)]]) for signal, one in steps.items()}
         parts.append(_vectors(maps, {signal: replace(step, transfer=wanted[signal]) for signal in steps}, masks))
-    vectors = {signal: values - sum(part[signal] for part in parts[1:]) for signal, values in parts[0].items()}
+    return {signal: values - sum(part[signal] for part in parts[1:]) for signal, values in parts[0].items()}
+
+
+def _shared_noise(
+    cmb: Sequence[np.ndarray],
+    template: Sequence[Sequence[np.ndarray]],
+    own: Sequence[Downgrade],
+    steps: Mapping[str, Downgrade],
+    masks: np.ndarray,
+) -> np.ndarray:
+    """The part of r that a channel's noise makes by being in the map too. Each is given as (full, half-difference)."""
+    x, x_noise = (_vectors(maps, steps, masks) for maps in cmb)
+    y, y_noise = (_template_vectors(terms, own, steps, masks) for terms in template)
+    found = {
+        signal: x_noise[signal] @ y_noise[signal] / np.linalg.norm(x[signal]) / np.linalg.norm(y[signal])
+        for signal in y
+    }
+    return np.array([found.get(signal, np.nan) for signal in steps])
+
+
+def _unit_vectors(
+    terms: Sequence[np.ndarray], own: Sequence[Downgrade], steps: Mapping[str, Downgrade], masks: np.ndarray, name: str
+) -> dict[str, np.ndarray]:
+    vectors = _template_vectors(terms, own, steps, masks)
     if not all(np.isfinite(values).all() for values in vectors.values()):
         raise InputError(f"template {name} has a large unobserved area: fill it, with zeros if need be")
     # A field that is flat to float32's rounding, such as the I of a polarization template, has no correlation.
