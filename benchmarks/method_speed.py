@@ -46,9 +46,7 @@ def pixel_fit():
     )
     apart = np.abs((physical(fit.parameters)[3:, :100].T - mean) / width - found).max()
     ours, peer = ours / data.shape[1], peer / 100
-    print(
-        f"Commander's pixel fit {ours * 1e6:.1f} µs; scipy.optimize {peer * 1e3:.1f} ms, {peer / ours:.0f} times as long"
-    )
+    print(f"Commander {ours * 1e6:.1f} µs a pixel; scipy.optimize {peer * 1e3:.1f} ms, {peer / ours:.0f} times as long")
     print(f"  converged {fit.converged.mean():.4f}; spectral parameters within {apart:.3f} of the priors' widths")
 
 

@@ -11,8 +11,8 @@ import xarray as xr
 from pydantic import Field
 
 from cubesep.errors import InputError
-from cubesep.options import Listed, Nside, Options
-from cubesep.separators.base import HighPass, check_known
+from cubesep.options import HighPass, Listed, Nside, Options
+from cubesep.separators.base import check_known
 from cubesep.separators.resolution import Resolution, channel_reach, cmb_channels
 from cubesep.sphere.healpix import pixel_arcmin
 from cubesep.sphere.windows import cosine_rise, gaussian_transfer, sigma_radians
