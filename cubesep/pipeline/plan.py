@@ -10,7 +10,7 @@ from cubesep.errors import InputError
 from cubesep.pipeline.analysed import analysis_products
 from cubesep.pipeline.external import external_products
 from cubesep.pipeline.files import Headers
-from cubesep.pipeline.product import Cleaned, Product
+from cubesep.pipeline.product import Product
 from cubesep.pipeline.recipe import Recipe
 from cubesep.pipeline.separated import method_products
 from cubesep.pipeline.sources import Sources
@@ -39,10 +39,11 @@ class Plan:
             raise InputError("`rescale` and analyses need a CMB map: add `methods: [nilc]`, or one as `external`")
         sources = Sources(recipe, self.headers, realizations)
         products = sources.products
-        cleaned: list[Cleaned] = []
-        for label in recipe.methods:
-            made, maps = method_products(recipe, label, sources)
-            products, cleaned = products + made, cleaned + maps
+        by_label = {}
+        for label in sorted(recipe.methods, key=lambda label: bool(recipe.separator(label)[0].borrows)):
+            made, by_label[label] = method_products(recipe, label, sources, products)
+            products = products + made
+        cleaned = [one for label in recipe.methods for one in by_label[label]]
         for label in recipe.external:
             one, notes = external_products(recipe, label, self.headers, realizations)
             products, cleaned = [*products, *one.by_kind.values()], [*cleaned, one]

@@ -37,6 +37,8 @@ class Separator(Options, ABC):
     solution_type: ClassVar[type[Solution]]
     files: ClassVar[Mapping[str, str]] = {"fit_mask": "mask"}  # the array options, and what kind of file each is
     by_channel: ClassVar[tuple[str, ...]] = ()  # those that can differ between T and P, and between channels
+    # An array option, and the product of another method that a run gives it if there is one.
+    borrows: ClassVar[Mapping[str, str]] = {}
 
     channels: Annotated[tuple[str, ...], Listed] | None = None
     nside: Nside | None = None

@@ -1,4 +1,4 @@
-# NILC with the settings of Planck 2015 results IX, Appendix B, on the archive's 2015 maps.
+# The four methods with the settings of Planck 2015 results IX, Appendices A to D, on the archive's maps.
 # Put the files in maps/, or change the patterns. Relative paths start at this file's folder.
 
 store: out/planck2015
@@ -23,9 +23,23 @@ output:
   fwhm_arcmin: 5
   polarization: {nside: 1024, fwhm_arcmin: 10}
 
-methods:
+methods:                        # each is more accurate with its defaults: write its name alone
+  commander:                    # A.3. With WMAP and 408 MHz among the channels, add a 60' level with ramp: [0, 1].
+    components: [dust, synchrotron, free_free, co]
+    co_threshold: 0.5
+    t:
+      levels:
+        - {fwhm_arcmin: 40, ramp: [200, 300]}
+        - {fwhm_arcmin: 7.5, ramp: [1000, 1200], components: [dust, co]}
+        - {fwhm_arcmin: 5, components: [dust]}
+    p:
+      components: [dust, synchrotron]
+      levels:
+        - {fwhm_arcmin: 40, ramp: [200, 300]}
+        - {fwhm_arcmin: 10, channels: [100, 143, 217, 353], components: [dust], ramp: [1800, 2000]}
+        - {fwhm_arcmin: 7.5, components: [dust]}    # only so that Q and U reach the lmax of T
   nilc:
-    covariance: local           # the paper's estimator; remove this line for the more accurate default
+    covariance: local           # the paper's estimator
     ell_peaks: [0, 100, 200, 300, 400, 600, 800, 1000, 1400, 1800, 2200, 2800, 3400]    # Table 6
     confidence:                 # B.1. The thresholds, in uK^2, hold only for Planck's noise and resolution.
       t_ell_peak: 1700
@@ -35,6 +49,37 @@ methods:
       p_filter_arcmin: 30
       p_smoothing_arcmin: 210
       p_threshold: 6.75
+  sevem:
+    t:                          # C.1. Each map of a difference is smoothed with the other's beam.
+      clean: [100, 143, 217]
+      combine: [143, 217]
+      tilt: 0
+      templates:
+        - {channels: [030, 044], fwhm_arcmin: 42.1}
+        - {channels: [044, 070], fwhm_arcmin: 30.1}
+        - {channels: [545, 353], fwhm_arcmin: 6.9}
+        - {channels: [857], fwhm_arcmin: 6.7}
+    p:                          # C.2. 217 GHz is cleaned only so that Q and U reach the lmax of T.
+      clean: [070, 100, 143, 217]
+      combine: [100, 143, 217]
+      templates:
+        - {channels: [030, 044], fwhm_arcmin: 42.1}
+        - {channels: [353, 217], fwhm_arcmin: 10}
+        - {channels: [217, 143], fwhm_arcmin: 60, clean: [070, 100]}
+        - {channels: [217, 100], fwhm_arcmin: 60, clean: [143]}
+  smica:                        # D.1 to D.3
+    calibration: {rank: 5}
+    t: {rank: 6, foreground_lmax: 150, model_lmax: 1500, sky_fraction: 0.97}
+    p: {rank: 6, foreground_lmax: 50, model_lmax: 1500, sky_fraction: 0.97}
+    filled_share: 0.03
+    confidence:
+      t_ell_peak: 1700
+      t_ell_width: 200
+      t_smoothing_arcmin: 210
+      t_threshold: 50
+      p_filter_arcmin: 30
+      p_smoothing_arcmin: 210
+      p_threshold: 5
 
 # With the FFP8 ensembles:
 # unit: K_CMB                   # for files whose header has none

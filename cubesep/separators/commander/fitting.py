@@ -127,6 +127,7 @@ class LadderFit:
             carbon,
             self._options.source_threshold if earlier and not graph.group else None,
         )
+        graph.trusted = task(getattr, self.masks[graph.level.name], "confidence")
 
     def variables(self) -> dict[str, Any]:
         dataset = self.graphs[0].dataset
@@ -167,9 +168,9 @@ class LadderFit:
         )
         for graph in self.graphs:
             name, cells = graph.level.name, f"cell_{graph.level.nside}"
-            variables[f"weights_{name}"] = ((f"channel_{name}", cells), graph.weights.rechunk((1, -1)))
-            kept = task(getattr, self.masks[name], "processing")
-            variables[f"mask_{name}"] = (cells, da.from_delayed(kept, (npix_of(graph.level.nside),), bool))
+            variables[f"weights_{name}"] = ((f"channel_{name}", cells), graph.weights.rechunk(-1))
+            for key, kept in {"mask": task(getattr, self.masks[name], "processing"), "trusted": graph.trusted}.items():
+                variables[f"{key}_{name}"] = (cells, da.from_delayed(kept, (npix_of(graph.level.nside),), bool))
         return variables
 
 

@@ -19,6 +19,7 @@ from cubesep.separators.commander.pixels import signal
 from cubesep.separators.commander.setting import GAIN, Setting
 from cubesep.sphere.alm import filtered
 from cubesep.sphere.healpix import npix_of, nside_of, ring_base, synthesize
+from cubesep.sphere.resample import pixel_means
 from cubesep.sphere.windows import cut_or_padded
 
 _BLOCK = 1 << 20
@@ -70,6 +71,7 @@ class LevelGraph:
     """One level's delayed maps and, once it has a `setting`, their fit."""
 
     setting: Any
+    trusted: Any  # its delayed confidence mask
     spectral: Any = None  # for Q and U: the delayed scaled spectral parameters (parameter, cell), at any Nside
 
     def __init__(
@@ -136,13 +138,15 @@ class LevelGraph:
     def spectral_from(self, temperature: Sequence[LevelGraph], own: Any) -> Any:
         """Each parameter from the sharpest temperature level, up to this one's resolution, that fits its component.
 
-        `own` (parameter, cell) serves where there is none.
+        `own` (parameter, cell) serves where there is none, and outside that level's confidence mask.
         """
         model, maps, widest = self.tables.model, [], 0.7 * self.level.options.fwhm_arcmin
         near = [one for one in temperature if one.level.options.fwhm_arcmin >= widest] or temperature[:1]
         for name in self.parameters[model.amplitudes :]:
             holders = [one for one in reversed(near) if name in one.parameters]
-            maps.append([[one.parameter(name), one.setting, one.parameters.index(name)] for one in holders])
+            maps.append(
+                [[one.parameter(name), one.setting, one.parameters.index(name), one.trusted] for one in holders]
+            )
         return task(_first_fitted, maps, own)
 
 
@@ -167,10 +171,12 @@ def _setting(
 
 
 def _first_fitted(maps: Sequence[Sequence[Any]], own: np.ndarray) -> list[np.ndarray]:
-    return [
-        next((values[0] for values, setting, index in holders if setting.used[setting.model.owner[index]]), fallback)
-        for holders, fallback in zip(maps, own, strict=True)
-    ]
+    chosen = list(own)
+    for row, holders in enumerate(maps):
+        for values, setting, index, trusted in reversed(holders):
+            if setting.used[setting.model.owner[index]]:
+                chosen[row] = np.where(trusted, values[0], pixel_means(own[row], setting.nside))
+    return chosen
 
 
 def starting_values(setting: Setting, spectral: Sequence[np.ndarray] | None, pixels: np.ndarray) -> np.ndarray | None:

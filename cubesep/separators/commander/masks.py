@@ -21,7 +21,7 @@ from cubesep.theory.spectra import fiducial_spectra
 # Limits on the CMB's local error: as a share of the CMB's rms, and as a multiple of the typical error.
 _PROCESSING_LIMITS = (0.8, 5.0)  # beyond these a fill is nearer the truth
 _CONFIDENCE_LIMITS = (0.15, 3.0)
-_UNSEEN_SHARE = 0.03
+_UNSEEN_SHARE = (0.03, 0.15)  # in T, and in P, whose indices are not its own
 
 
 class Masks(NamedTuple):
@@ -64,7 +64,10 @@ def level_masks(
         return np.exp(resample(np.log(pixel_means(values, coarse) + 1e-6)[None], beam, nside)[0])
 
     error = (
-        smooth(noise**2 * np.maximum(chi2 / (degrees_of_freedom * len(cmb)), 1) + (_UNSEEN_SHARE * foreground) ** 2)
+        smooth(
+            noise**2 * np.maximum(chi2 / (degrees_of_freedom * len(cmb)), 1)
+            + (_UNSEEN_SHARE[len(cmb) - 1] * foreground) ** 2
+        )
         ** 0.5
     )
     rms, typical = variance_through(_cmb_spectrum(level).mean(axis=0), np.ones(level.lmax + 1)) ** 0.5, np.median(error)

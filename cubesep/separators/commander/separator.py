@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import dask.array as da
 import numpy as np
 import xarray as xr
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from cubesep.cube.lazy import lazy_mask, task, whole_block
 from cubesep.cube.schema import FIELDS, labels
@@ -55,7 +55,7 @@ class TemperatureOptions(Options):
 class PolarizationOptions(TemperatureOptions):
     components: Names | None = Field(None, min_length=1)
     spectral_parameters: Literal["temperature", "polarization"] = "temperature"
-    patch_nside: int = Field(0, ge=0, le=8)
+    patch_nside: Annotated[Literal[0, 1, 2, 4, 8], BeforeValidator(int)] = 0
 
 
 class GlobalOptions(Options):

@@ -65,6 +65,7 @@ class CommanderSolution(Solution):
             variance, used = (whole_block(da.asarray(self[name].data)[index]) for name in ("noise_variance", "used"))
             setting = graph.unchosen(variance, *map(self.frozen, ("noise_pattern", "instrument", "prior_centre")))
             graph.setting = task(_with_used, setting, used, graph.candidates)
+            graph.trusted = self.frozen(f"trusted_{level.name}")
             if graph.group:
                 own = task(
                     operator.getitem, self.frozen("polarized_parameters"), graph.places[graph.tables.model.amplitudes :]

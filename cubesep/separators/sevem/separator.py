@@ -58,6 +58,7 @@ class SEVEM(Separator):
         "source_catalogs": "catalog",
     }
     by_channel: ClassVar[tuple[str, ...]] = ("source_masks", "source_catalogs")
+    borrows: ClassVar[Mapping[str, str]] = {"co_map": "co"}
 
     t: FieldOptions = FieldOptions()
     p: FieldOptions = FieldOptions()
