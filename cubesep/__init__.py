@@ -31,6 +31,7 @@ _HOMES = {
     "export_fits": "formats.export",
     "halves": "cube.splits",
     "open_catalog": "catalog",
+    "plot_level": "report.plots",
     "plot_maps": "report.plots",
     "plot_weights": "report.plots",
     "preset": "instrument.presets",

@@ -1,5 +1,6 @@
 """Draw the figures of docs/: `python -m scripts.figures DATA_FOLDER`."""
 
+import itertools
 import sys
 import tempfile
 from pathlib import Path
@@ -13,6 +14,7 @@ import cubesep
 from cubesep.instrument.units import MJYSR_PER_KELVIN_GHZ2, rj_per_cmb
 from cubesep.report.plots import mollweide
 from tests.helpers import high_latitude, real_sky_score, wmap_recipe
+from tests.skies import real_sky
 
 FIGURES = Path(__file__).parents[1] / "docs/figures"
 
@@ -88,7 +90,21 @@ def component_maps(real):
     return figure
 
 
+def other_methods(data):
+    for method, external in itertools.product((cubesep.SEVEM, cubesep.SMICA), ((), ("545", "857"))):
+        sky = real_sky(data, external)
+        score = real_sky_score(method().fit(sky).apply(sky)["maps"].values[0, 0], data)
+        print(f"Real-sky score of {method.method} with {external}: {score:.2f} µK")
+    sky = real_sky(data, ("408", "545", "857"))
+    solution = cubesep.Commander().fit(sky)
+    print(f"Real-sky score of commander: {real_sky_score(solution.apply(sky)['maps'].values[0, 0], data):.2f} µK")
+    cubesep.plot_level(solution.product("level_t1", sky)).savefig(FIGURES / "commander.png", dpi=75)
+    sky = cubesep.Simulation(nside=256, beam_scale=2, splits=[]).sky("planck2015")
+    cubesep.plot_weights(cubesep.SMICA(fwhm_arcmin=30).fit(sky)).savefig(FIGURES / "smica_weights.png", dpi=90)
+
+
 def main(data):
+    other_methods(data)
     real = real_maps(data)
     component_spectra(real).savefig(FIGURES / "component_spectra.png", dpi=90)
     component_maps(real).savefig(FIGURES / "component_maps.png", dpi=80)

@@ -156,6 +156,7 @@ def test_planted_offsets_and_gains_are_recovered(sampled):
 def test_a_matching_sky_has_the_expected_chi2_and_indices(sampled):
     simulation, sky = matching_sky()
     level, kept = sampled.product("level_t1", sky).compute(), high_latitude(32)
+    assert len(cubesep.plot_level(level).axes) == 2 * 7  # three amplitudes, three indices and χ², with colour bars
     assert 3 < level["chi2"].values[kept].mean() < 6  # nine channels, three amplitudes, and three indices with priors
     true = Galaxy(SkyModel(simulation.seed, 32, 0.05, True)).varying("dust index", 1.55, 1)
     strong = kept & (level["dust"].values[0] > 80)

@@ -146,6 +146,7 @@ def test_the_sky_is_cleaned_and_has_no_monopole_or_dipole(solution):
     monopole, dipole = hp.fit_dipole(cmb["maps"].values[0, 0])
     assert np.abs([monopole, *dipole]).max() < 0.02
     assert solution["converged"].all()
+    assert np.allclose(cubesep.plot_weights(solution).axes[2].lines[4].get_ydata(), solution["weights"][2, 2, 4, 2:])
     assert 0.6 < cmb["mask"].values.mean(axis=1).min() <= cmb["mask"].values.mean(axis=1).max() <= 0.9
 
 

@@ -7,28 +7,60 @@ from typing import Any
 import numpy as np
 import xarray as xr
 from matplotlib import colormaps
+from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
 
 from cubesep.cube.schema import split_maps
+from cubesep.errors import InputError
 from cubesep.sphere.healpix import ring_base
 
 _IMAGE_ROWS = 400
 
 
 def plot_weights(solution: Any) -> Figure:
-    """The mean weight of each channel in each needlet band, for T, E and B (Fig. 24)."""
-    weights = solution["mean_weight"].where(solution["used"]).compute()
+    """Each channel's weight in T, E and B: NILC's mean in each band (Fig. 24), or SMICA's at each ℓ (Fig. 27)."""
+    dataset = getattr(solution, "dataset", solution)
+    if by_band := "mean_weight" in dataset:
+        weights = dataset["mean_weight"].where(dataset["used"]).compute()
+    elif "input_field" in dataset.dims:
+        weights = dataset["weights"].compute().sel(input_field=dataset["field"]).transpose("field", "ell", "channel")
+        weights = weights.where(weights != 0).isel(ell=slice(2, None))
+    else:
+        raise InputError(f"plot_weights draws a solution of nilc or smica, not of {dataset.attrs.get('method')}")
     figure = Figure(figsize=(7, 0.8 + 2.2 * weights.sizes["field"]), layout="constrained")
     panels = figure.subplots(weights.sizes["field"], sharex=True, squeeze=False)[:, 0]
     colours = colormaps["turbo"](np.linspace(0.05, 0.95, weights.sizes["channel"]))
     for panel, field in zip(panels, weights, strict=True):
         for colour, name, values in zip(colours, field["channel"].values, field.T.values, strict=True):
-            panel.plot(field["band"], values, "o-", color=colour, markersize=4, label=name.replace("$", r"\$"))
+            style = {"color": colour, "marker": "o" * by_band, "markersize": 4, "label": name.replace("$", r"\$")}
+            panel.plot(field[field.dims[0]], values, **style)
         panel.axhline(0, color="grey", linewidth=0.5)
-        panel.set_ylabel(f"mean weight, {field['field'].item()}")
-    panels[-1].set_xticks(weights["band"], weights["ell_peak"].values)
-    panels[-1].set_xlabel("peak multipole ℓ of the band")
+        panel.set_ylabel(f"{'mean ' * by_band}weight, {field['field'].item()}")
+    if by_band:
+        panels[-1].set_xticks(weights["band"], weights["ell_peak"].values)
+    panels[-1].set_xlabel("peak multipole ℓ of the band" if by_band else "multipole ℓ")
     figure.legend(*panels[0].get_legend_handles_labels(), title="channel", loc="outside right upper")
+    return figure
+
+
+def plot_level(level: xr.Dataset) -> Figure:
+    """The CMB, the foregrounds, their spectral parameters and χ² of one of Commander's levels: in I, or in Q."""
+    names = [name for name, variable in level.data_vars.items() if "units" in variable.attrs and name != "residual"]
+    maps = {str(name): np.atleast_2d(values)[0] for name, values in level[[*names, "chi2"]].compute().items()}
+    maps = {name: values for name, values in maps.items() if np.isfinite(values).any()}
+    pixels, inside = mollweide(level.attrs["nside"])
+    rows = -(-len(maps) // 3)
+    figure = Figure(figsize=(12, 2.7 * rows), layout="constrained")
+    for number, (name, values) in enumerate(maps.items(), 1):
+        low, middle, high = np.percentile(values, [1, 50, 99])
+        bright = high - middle > 5 * (middle - low)  # a disc of emission needs a logarithmic scale
+        norm = LogNorm(max(low, high / 1000), high, clip=True) if bright and high > 0 else Normalize(low, high)
+        panel = figure.add_subplot(rows, 3, number)
+        shown = np.where(inside, np.maximum(values, norm.vmin or low)[pixels], np.nan)
+        image = panel.imshow(shown, norm=norm, cmap="magma" if bright else "RdBu_r")
+        panel.set_axis_off()
+        label = ", ".join(filter(None, (name, level[name].attrs.get("units"))))
+        figure.colorbar(image, location="bottom", shrink=0.7, label=label).minorticks_off()
     return figure
 
 

@@ -28,7 +28,7 @@ simulate:                       # whatever `maps` and `monte_carlo` do not give
   realizations: 20
   seed: 1
 
-methods: [nilc]                 # with options: {nilc: {ell_peaks: [0, 50, 100]}}
+methods: [nilc]                 # also commander, sevem, smica; with options: {nilc: {ell_peaks: [0, 50, 100]}}
 output:                         # by default, the finest that the channels allow
   fwhm_arcmin: 120
 analyses: [one_point, mismatch] # they need both ensembles; mismatch also needs splits
