@@ -54,9 +54,14 @@ def plot_level(level: xr.Dataset) -> Figure:
     for number, (name, values) in enumerate(maps.items(), 1):
         low, middle, high = np.percentile(values, [1, 50, 99])
         bright = high - middle > 5 * (middle - low)  # a disc of emission needs a logarithmic scale
-        norm = LogNorm(max(low, high / 1000), high, clip=True) if bright and high > 0 else Normalize(low, high)
+        reach = min(high - middle, middle - low) * 1.2
+        norm = (
+            LogNorm(max(low, high / 1000), high, clip=True)
+            if bright and high > 0
+            else Normalize(middle - reach, middle + reach)
+        )
         panel = figure.add_subplot(rows, 3, number)
-        shown = np.where(inside, np.maximum(values, norm.vmin or low)[pixels], np.nan)
+        shown = np.where(inside, np.maximum(values, norm.vmin or 0)[pixels], np.nan)
         image = panel.imshow(shown, norm=norm, cmap="magma" if bright else "RdBu_r")
         panel.set_axis_off()
         label = ", ".join(filter(None, (name, level[name].attrs.get("units"))))
