@@ -1,5 +1,6 @@
 """Commander, SEVEM and SMICA through recipes, and what they have in common."""
 
+import healpy as hp
 import numpy as np
 import pytest
 from astropy.table import Table
@@ -11,7 +12,7 @@ from cubesep.location import as_location
 from cubesep.pipeline.recipe import load_recipe
 from cubesep.sphere.resample import pixel_means
 from tests.helpers import command, edit_recipe, high_latitude, rms, write_map, write_project
-from tests.skies import changed_sky, planck_like
+from tests.skies import changed_sky, planck_like, residuals
 
 METHODS = [cubesep.Commander, cubesep.SEVEM, cubesep.SMICA]
 
@@ -119,3 +120,71 @@ def test_the_papers_recipe_can_be_planned_for_all_four_methods(tmp_path):
     sky = cubesep.Simulation(splits=["hr"]).sky("planck2015")
     for label in ("commander", "sevem", "smica"):
         assert loaded.separator(label)[0].fit(sky, compute=False).apply(sky)["maps"].shape == (3, 3, 12 * 2048**2)
+
+
+def t_error(method, sky, simulation):
+    return residuals(simulation, method.fit(sky).apply(sky))[0][0]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_monopole_and_the_solar_dipole_do_no_harm(method):
+    simulation = planck_like(32, seed=3, splits=[], polarization=False)
+    sky, dipole = (
+        simulation.sky("planck2015").compute(),
+        3362 * hp.ang2vec(264, 48, lonlat=True) @ hp.pix2vec(32, range(12288)),
+    )
+    moving = changed_sky(sky, lambda _, maps: maps + (2.7255e6 + dipole).astype(np.float32))
+    assert t_error(method(), moving, simulation) < 1.3 * t_error(method(), sky, simulation)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_splits_of_a_sky_that_was_fitted_without_them_get_its_offsets(method):
+    sky = planck_like(16, seed=3, gains={"100": 1.02}, polarization=False).sky("planck2015").compute()
+    solution = method().fit(sky.sel(split=["full"]))
+    full, *halves = solution.apply(sky)["maps"].values
+    assert rms(np.mean(halves, axis=0) - full) < 0.01
+    edited = changed_sky(sky, lambda name, maps: maps + 0.01)
+    assert rms(solution.apply(edited)["maps"].values[0] - full) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("method", "channels", "options", "allowed"),
+    [
+        (cubesep.SMICA, ["100", "143"], {}, 1.5),
+        (cubesep.SMICA, ["070", "143", "353"], {}, 1.5),
+        (cubesep.SEVEM, None, {"foregrounds": []}, 5),
+    ],
+)
+def test_few_channels_and_few_foregrounds(method, channels, options, allowed):
+    simulation = planck_like(32, seed=3, splits=[], polarization=False, **options)
+    sky = simulation.sky("planck2015").compute()
+    ours, nilc = (t_error(one(channels=channels), sky, simulation) for one in (method, cubesep.NILC))
+    print(ours, nilc)
+    assert ours < allowed * nilc
+
+
+def test_sevem_gains_from_detector_sets():
+    simulation, planck = planck_like(32, seed=3, splits=[], polarization=False), cubesep.preset("planck2015")
+    doubled = [one.changed(name=name + part) for name, one in planck.items() for part in "ab"[: 1 + (name[0] in "12")]]
+    whole, in_sets = (t_error(cubesep.SEVEM(), simulation.sky(one).compute(), simulation) for one in (planck, doubled))
+    print(whole, in_sets)
+    assert in_sets < 1.3 * whole
+
+
+@pytest.mark.parametrize(
+    ("preset", "scale", "row", "allowed"), [("simons_observatory", 16, 0, 2), ("litebird", 6, 1, 2.5)]
+)
+def test_commander_on_other_instruments(preset, scale, row, allowed):
+    simulation = cubesep.Simulation(nside=32, beam_scale=scale, seed=3, splits=[])
+    sky = simulation.sky(preset).compute()
+    ours, nilc = (residuals(simulation, one().fit(sky).apply(sky))[row][0] for one in (cubesep.Commander, cubesep.NILC))
+    print(ours, nilc)
+    assert ours < allowed * nilc
+
+
+def test_commander_takes_maps_whose_means_were_removed():
+    simulation = planck_like(32, seed=4, splits=[], polarization=False)
+    sky = simulation.sky("planck2015").compute()
+    centred = changed_sky(sky, lambda _, maps: maps - maps.mean())
+    print(t_error(cubesep.Commander(), centred, simulation))
+    assert t_error(cubesep.Commander(), centred, simulation) < 1.3 * t_error(cubesep.Commander(), sky, simulation)

@@ -11,6 +11,7 @@ from cubesep.separators.smica.matching import Data, Model, cmb_columns, fit, wit
 from cubesep.sphere.alm import filtered, white_alm
 from cubesep.sphere.healpix import synthesize
 from cubesep.sphere.points import point_harmonics
+from cubesep.sphere.resample import resample
 from tests.helpers import real_sky_score, rms
 from tests.skies import changed_sky, planck_like, planck_sky, real_sky, residuals, response
 
@@ -152,10 +153,12 @@ def test_the_sky_is_cleaned_and_has_no_monopole_or_dipole(solution):
 
 def test_foreground_maps_are_the_channels_less_the_cmb(solution):
     simulation, sky = planck_sky()
-    cmb = simulation.component("cmb", "planck2015")["030"]["maps"].values[0]
-    foreground = solution.product("foreground_030", sky)["maps"].values
-    kept = solution["mask"].values[0]
-    assert rms((foreground - (sky["030"]["maps"].values[0] - cmb))[0, kept]) < 0.1 * rms(cmb[0])
+    for name in ("030", "143"):
+        product, channel = solution.product(f"foreground_{name}", sky), sky[name]
+        window = product["transfer"].values / channel["transfer"].values[:, :65]
+        cmb = simulation.true_cmb(product)["maps"].values
+        error = product["maps"].values - (resample(channel["maps"].values[0], window, 32) - cmb)
+        assert rms(error[0, solution["mask"].values[0]]) < 0.1 * rms(cmb[0])
 
 
 def test_a_bright_source_is_subtracted_from_the_sky_and_its_splits_alone():

@@ -62,7 +62,12 @@ class Solution(ABC):
         """One of `product_kinds`, lazily, from the subclass's method `_<kind>(rest of the name, cubes)`."""
         if name not in (kinds := self.product_kinds()):
             raise unknown_name("product", name, kinds)
-        return getattr(self, f"_{kinds[name]}")(name.removeprefix(f"{kinds[name]}_"), self.matching_cubes(sky))
+        cubes = self.matching_cubes(sky)
+        if any("realization" in cube.dims for cube in cubes.values()) or (
+            self.dataset.sizes["field"] > max(cube.sizes["stokes"] for cube in cubes.values())
+        ):
+            raise InputError(f"{name} is made from the sky that was fitted: give that, with all its Stokes parameters")
+        return getattr(self, f"_{kinds[name]}")(name.removeprefix(f"{kinds[name]}_"), cubes)
 
     def summary(self) -> str:
         """What a user must know of the computed fit, if anything."""
@@ -104,8 +109,7 @@ class Solution(ABC):
             return self._fitted[key]
         if role == "simulation" or not corrected:
             return self.combine(alms, deconvolution)
-        first = maps[self["channel"].values[0]]
-        applies = role is not None or task(_is_among, task(_sample, whole_block(as_lazy(first))), self.frozen("sample"))
+        applies = role is not None or task(_is_among, _samples(cubes[self["channel"].values[0]]), self.frozen("sample"))
         if "gain" in self.dataset:
             alms = calibrated(alms, task(np.where, applies, self.frozen("gain"), 1))
         cleaned = self.combine(alms, deconvolution)
@@ -186,25 +190,30 @@ def with_corrections(dataset: xr.Dataset, offset: Any, cubes: Cubes) -> xr.Datas
     Each channel is divided by its `gain`, if there is one. The delayed `offset` (field, lm) is what all the fitted
     monopoles, source fluxes and fills add to the output.
     """
-    maps = as_lazy(cubes[dataset["channel"].values[0]]["maps"])
-    maps = maps if maps.ndim > 2 else maps[None]
-    sample = da.from_delayed(
-        task(np.stack, [task(_sample, whole_block(one)) for one in maps]),
-        (len(maps), maps.shape[1] * _SAMPLED_PIXELS),
-        np.float32,
+    first = cubes[dataset["channel"].values[0]]
+    shape = (first.sizes.get("split", 1), first.sizes["stokes"], _SAMPLED_PIXELS)
+    sample = xr.Variable(
+        ("fitted_split", "sampled_stokes", "sampled_cell"), da.from_delayed(_samples(first), shape, np.float32)
     )
     offset = da.from_delayed(offset, (dataset.sizes["field"], alm_size(dataset.attrs["lmax"])), np.complex64)
-    return dataset.assign(offset=(("field", "lm"), offset), sample=(("fitted_split", "sampled_cell"), sample))
+    return dataset.assign(offset=(("field", "lm"), offset), sample=sample)
 
 
-def _sample(maps: np.ndarray) -> np.ndarray:
-    return maps[:, :: maps.shape[-1] // _SAMPLED_PIXELS].astype(np.float32).ravel()
+def _samples(cube: xr.Dataset) -> Any:
+    """A few delayed pixels (split, stokes, pixel) of a sky."""
+    maps = as_lazy(cube["maps"])
+    sparse = maps[..., :: maps.shape[-1] // _SAMPLED_PIXELS].astype(np.float32)
+    return whole_block(sparse.reshape(-1, *sparse.shape[-2:]))
 
 
-def _is_among(sample: np.ndarray, known: np.ndarray) -> bool:
-    """To within the rounding of a change of unit."""
-    known, sample = known[:, : sample.size], sample[: known.shape[1]]
-    return bool((np.abs(known - sample) <= 1e-6 * (np.abs(known) + known.std())).all(axis=1).any())
+def _is_among(samples: np.ndarray, known: np.ndarray) -> bool:
+    """Whether any split is one of the fitted sky's, but for a constant, a few pixels, or changes of under 2%."""
+    stokes = min(samples.shape[1], known.shape[1])
+    apart, spread = (
+        np.median(np.abs(values - np.median(values, axis=-1, keepdims=True)), axis=-1)
+        for values in (samples[:, None, :stokes] - known[:, :stokes], known[:, :stokes])
+    )
+    return bool((apart < 0.02 * spread).any())
 
 
 def _over_gain(alm: np.ndarray, gain: np.ndarray, *, channel: int) -> np.ndarray:

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.linalg import cho_factor, cho_solve
 
 from cubesep.sphere.alm import alm_size
-from cubesep.sphere.healpix import nside_of, ring_base
+from cubesep.sphere.healpix import nside_of, ring_base, synthesize
 from cubesep.sphere.resample import pixel_means
 from cubesep.sphere.windows import pixel_window
 
@@ -45,8 +45,12 @@ def fit_dipole(
         template = error - basis @ np.linalg.lstsq(basis[faint], error[faint])[0]
         covariance += _TEMPLATE**2 * np.outer(template, template)
     solved = cho_solve(cho_factor(covariance, overwrite_a=True), basis)
-    means = pixel_means(values * kept, nside)[pixels] / share[pixels]
-    return np.linalg.lstsq(solved.T @ basis, solved.T @ means)[0]
+    # A coarse pixel that is partly masked is off its centre, which a dipole of mK would show. So most of it goes first.
+    few = np.flatnonzero(kept)[:: 1 + kept.size // 50_000 * 2]
+    rough = np.linalg.lstsq(dipole_basis(nside_of(kept.size), few), values[few])[0]
+    rest = values - synthesize(dipole_harmonics(rough, 1)[None], nside_of(kept.size))[0]
+    means = pixel_means(rest * kept, nside)[pixels] / share[pixels]
+    return rough + np.linalg.lstsq(solved.T @ basis, solved.T @ means)[0]
 
 
 def dipole_harmonics(coefficients: np.ndarray, lmax: int) -> np.ndarray:

@@ -14,7 +14,14 @@ from cubesep.cube.lazy import lazy_variables, task, whole_block
 from cubesep.errors import InputError
 from cubesep.separators.commander import masks
 from cubesep.separators.commander.components import MAIN
-from cubesep.separators.commander.global_fit import Priors, Sample, best_components, fit_globals, recentred
+from cubesep.separators.commander.global_fit import (
+    Priors,
+    Sample,
+    best_components,
+    fit_globals,
+    recentred,
+    with_positive_floor,
+)
 from cubesep.separators.commander.levels import LevelGraph, level_map, starting_values, tables_of
 from cubesep.separators.commander.noise import PATTERN_NSIDE, ChannelNoise, variance_through
 from cubesep.separators.commander.polarization import patch_parameters
@@ -25,6 +32,7 @@ from cubesep.sphere.resample import pixel_means
 from cubesep.sphere.windows import ratio
 
 _SAMPLED_PIXELS = 40_000
+_LARGEST_CHI2_RATIO = 1.03
 _SAMPLED_SHARE = 0.75
 _BRIGHTNESS_ARCMIN = 120
 
@@ -43,6 +51,7 @@ class LadderFit:
         )
         self._variances: list[Any] = []
         self._errors: list[Any] = []
+        self._from_t: Any = False
         self.masks: dict[str, Any] = {}
         for graph in graphs:
             self._choose(graph)
@@ -80,8 +89,13 @@ class LadderFit:
             if is_first:
                 own = task(patch_parameters, setting, self._sample(graph, noise, 0.97), options.p.patch_nside)
                 self._polarized = task(_placed, self._polarized, places, own)
-            temperature = self._earlier(graph, 0) if graph.dataset.attrs["p_from_t"] else []
-            graph.spectral = graph.spectral_from(temperature, task(operator.getitem, self._polarized, places))
+            own, temperature = task(operator.getitem, self._polarized, places), self._earlier(graph, 0)
+            if is_first:
+                self._from_t = bool(temperature) and options.p.spectral_parameters != "polarization"
+                if self._from_t and options.p.spectral_parameters == "best":
+                    trials = [graph.spectral_from(temperature, own, wanted) for wanted in (True, False)]
+                    self._from_t = task(_fits_as_well, setting, sample, *trials)
+            graph.spectral = graph.spectral_from(temperature, own, self._from_t)
         first_guess = np.isin(graph.parameters[: graph.tables.model.amplitudes], ["cmb", *MAIN])
         if is_first and not graph.group:
             decided = task(_components_and_globals, setting, sample, options.priors(graph), first_guess, bool(given))
@@ -143,6 +157,7 @@ class LadderFit:
             "used": [
                 task(_placed, 0 * g.candidates, g.candidates, task(getattr, g.setting, "used")) for g in self.graphs
             ],
+            "indices_from_t": self._from_t,
             "predicted_error": self._errors,
             "polarized_parameters": self._polarized,
             "unconverged": [whole_block((graph.figures[2] == 0).sum()) for graph in self.graphs],
@@ -154,6 +169,7 @@ class LadderFit:
             noise_variance=("level channel", float),
             noise_pattern=("mask_field channel pattern_cell", np.float32),
             used=("level component", bool),
+            indices_from_t=("", bool),
             predicted_error=("level", float),
             polarized_parameters=("parameter patch", np.float32),
             unconverged=("level", np.int64),
@@ -227,6 +243,18 @@ def _as_sample(
     return Sample(pixels, np.array(data), np.array(band), variance, oversampling)
 
 
+def _fits_as_well(setting: Setting, sample: Sample, *spectral: Sequence[np.ndarray]) -> bool:
+    """Whether Q and U accept the temperature's indices, which take in whatever its model misses, beside their own."""
+    of_t, own = (
+        sum(
+            setting.fit(data, sample.pixels, starting_values(setting, maps, sample.pixels)).chi2.mean()
+            for data in sample.data.swapaxes(0, 1)
+        )
+        for maps in spectral
+    )
+    return bool(of_t <= _LARGEST_CHI2_RATIO * own)
+
+
 def _components(
     setting: Setting, sample: Sample, spectral: Any, first_guess: np.ndarray, given: bool
 ) -> dict[str, Any]:
@@ -239,6 +267,7 @@ def _components_and_globals(
 ) -> dict[str, Any]:
     """A rich model would take wrong gains for foregrounds, so it is the first guess that is calibrated."""
     setting = replace(setting, used=first_guess | given)
+    setting = with_positive_floor(setting, sample) if priors.offsets else setting
     if priors.movable.any():
         offsets = fit_globals(setting, sample, priors._replace(gain=0, shift=0))["instrument"]
         setting = recentred(replace(setting, instrument=offsets), sample, priors.movable)

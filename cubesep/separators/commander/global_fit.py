@@ -82,6 +82,17 @@ def _patches(setting: Setting, sample: Sample, nside: int) -> np.ndarray:
     return ring_base(nside).ang2pix(ring_base(setting.nside).pix2ang(sample.pixels))
 
 
+def with_positive_floor(setting: Setting, sample: Sample) -> Setting:
+    """With monopoles that lift the main foregrounds if they are widely negative, as once the means are removed."""
+    signed = setting.tables.model._replace(lower=np.where(setting.model.lower == 0, -np.inf, setting.model.lower))
+    linear = replace(setting, tables=setting.tables._replace(model=signed), iterations=0)
+    amplitudes, instrument = linear.fit(sample.data[:, 0], sample.pixels).parameters, setting.instrument.copy()
+    for amplitude, response in list(zip(amplitudes, setting.model.typical, strict=False))[1:3]:
+        if (amplitude < 0).mean() > 0.7:
+            instrument[:, 0] += np.quantile(amplitude, 0.01) * response
+    return replace(setting, instrument=instrument)
+
+
 def recentred(setting: Setting, sample: Sample, movable: np.ndarray) -> Setting:
     """With the `movable` priors centred on what their components show where they are brightest."""
     sample, owner = sample.thinned(_GLOBAL_PIXELS), setting.model.owner

@@ -19,6 +19,7 @@ from cubesep.sphere.windows import cosine_rise, gaussian_transfer, sigma_radians
 
 _ALIKE = 1.1  # a channel this much wider than a level is sharpened to it
 _LEAST_STEP, _LARGEST_STEP = 1.4, 5.0
+_WIDEST_ARCMIN = 300  # a wider beam spreads the plane, which no model fits, over much of the sky
 _PIXELS_PER_BEAM = 2.1
 _RAMP_END_TIMES_FWHM = 12_000  # as from ℓ = 200 to 300 at 40′
 
@@ -114,6 +115,7 @@ def _from_beams(
     following = next((width for width in sharp if width > _ALIKE * steps[0]), 0)
     if following >= _LEAST_STEP * steps[0]:
         steps.append(following)
-    while wider := [width for width in widths.values() if width > _ALIKE * steps[-1]]:
+    widest = max(_WIDEST_ARCMIN, 2.5 * steps[0])
+    while wider := [width for width in widths.values() if _ALIKE * steps[-1] < width <= widest]:
         steps.append(max((width for width in wider if width <= _LARGEST_STEP * steps[-1]), default=min(wider)))
     return [LevelOptions(fwhm_arcmin=width) for width in steps]

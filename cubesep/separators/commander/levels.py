@@ -135,10 +135,10 @@ class LevelGraph:
         shape = (len(self.maps), len(self.fitted), self.fitted.shape[2])
         return da.from_delayed(task(_residuals, self.setting, self.maps, parameters), shape, np.float32)
 
-    def spectral_from(self, temperature: Sequence[LevelGraph], own: Any) -> Any:
+    def spectral_from(self, temperature: Sequence[LevelGraph], own: Any, wanted: Any) -> Any:
         """Each parameter from the sharpest temperature level, up to this one's resolution, that fits its component.
 
-        `own` (parameter, cell) serves where there is none, and outside that level's confidence mask.
+        `own` (parameter, cell) serves where there is none, outside that level's confidence mask, and unless `wanted`.
         """
         model, maps, widest = self.tables.model, [], 0.7 * self.level.options.fwhm_arcmin
         near = [one for one in temperature if one.level.options.fwhm_arcmin >= widest] or temperature[:1]
@@ -147,7 +147,7 @@ class LevelGraph:
             maps.append(
                 [[one.parameter(name), one.setting, one.parameters.index(name), one.trusted] for one in holders]
             )
-        return task(_first_fitted, maps, own)
+        return task(_first_fitted, maps, own, wanted)
 
 
 def _rows(alm: np.ndarray, rows: slice) -> np.ndarray:
@@ -170,9 +170,9 @@ def _setting(
     return Setting(level.nside, tables, used, *noise, instrument, regions, model_error, 0 if group else int(iterations))
 
 
-def _first_fitted(maps: Sequence[Sequence[Any]], own: np.ndarray) -> list[np.ndarray]:
+def _first_fitted(maps: Sequence[Sequence[Any]], own: np.ndarray, wanted: bool) -> list[np.ndarray]:
     chosen = list(own)
-    for row, holders in enumerate(maps):
+    for row, holders in enumerate(maps if wanted else ()):
         for values, setting, index, trusted in reversed(holders):
             if setting.used[setting.model.owner[index]]:
                 chosen[row] = np.where(trusted, values[0], pixel_means(own[row], setting.nside))

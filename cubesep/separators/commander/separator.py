@@ -21,7 +21,7 @@ from cubesep.separators.commander.components import BUILT_IN, CANDIDATES, Compon
 from cubesep.separators.commander.fitting import LadderFit
 from cubesep.separators.commander.global_fit import Priors
 from cubesep.separators.commander.ladder import Level, LevelOptions, ladder
-from cubesep.separators.commander.levels import LevelGraph, stored
+from cubesep.separators.commander.levels import FIGURES, LevelGraph, stored
 from cubesep.separators.commander.model import Tables, build_tables, parameter_names, to_physical, unfixed
 from cubesep.separators.commander.noise import channel_noise
 from cubesep.separators.commander.sampling import Sampling
@@ -46,6 +46,10 @@ from cubesep.sphere.resample import wholly_inside
 Names = Annotated[tuple[str, ...], Listed]
 # A built-in foreground is worth trying only where this many channels lie in this range of GHz.
 _SEEN_BY = {"synchrotron": (1, 0, 80), "free_free": (2, 0, 80), "spinning_dust": (3, 0, 80), "dust": (1, 80, 1e6)}
+_RESERVED = {
+    *FIGURES, "mask", "residual", "cl", "globals", "acceptance", "global_parameter",
+    "stokes", "cell", "channel", "ell", "transfer", "crs", "chain", "draw",
+}  # fmt: skip
 
 
 class TemperatureOptions(Options):
@@ -54,7 +58,7 @@ class TemperatureOptions(Options):
 
 class PolarizationOptions(TemperatureOptions):
     components: Names | None = Field(None, min_length=1)
-    spectral_parameters: Literal["temperature", "polarization"] = "temperature"
+    spectral_parameters: Literal["best", "temperature", "polarization"] = "best"
     patch_nside: Annotated[Literal[0, 1, 2, 4, 8], BeforeValidator(int)] = 0
 
 
@@ -181,7 +185,7 @@ class Commander(Separator):
     def _layout(self, cubes: Cubes, levels: Sequence[Level], lmax: int, fields: int) -> xr.Dataset:
         components = self._components(levels)
         names, channels, parameters = ["cmb", *components], list(cubes), parameter_names(components)
-        if len(set(parameters)) < len(parameters) or {"chi2", "mask", "residual", "cl", "globals"} & set(parameters):
+        if len(set(parameters)) < len(parameters) or _RESERVED & set(parameters):
             raise InputError(f"commander's parameters ({', '.join(parameters)}) name its maps: rename a component")
         bands = [Bandpass(cube["bandpass_ghz"].values, cube["bandpass"].values) for cube in cubes.values()]
         tables, reach = build_tables(components, bands), np.full((fields, len(cubes)), -1)
@@ -212,7 +216,6 @@ class Commander(Separator):
             "pixel_fit": [self.model_error, self.iterations],
             "parameter_units": units + [""] * (len(parameters) - len(units)),
             "fill_tolerance": self.fill_tolerance,
-            "p_from_t": int(self.p.spectral_parameters == "temperature"),
             "sampling": self.sampling.model_dump_json() * (self.mode == "gibbs"),
         }
         return xr.Dataset(variables, {name: labels(values) for name, values in coords.items()}, attrs)

@@ -70,8 +70,8 @@ class CommanderSolution(Solution):
                 own = task(
                     operator.getitem, self.frozen("polarized_parameters"), graph.places[graph.tables.model.amplitudes :]
                 )
-                temperature = [one for one in graphs.values() if not one.group and self.dataset.attrs["p_from_t"]]
-                graph.spectral = graph.spectral_from(temperature, own)
+                temperature = [one for one in graphs.values() if not one.group]
+                graph.spectral = graph.spectral_from(temperature, own, self.frozen("indices_from_t"))
             graphs[level.name] = graph
         return graphs
 

@@ -112,7 +112,10 @@ class Cleaning:
     def with_coefficients(self, moments: Sequence[np.ndarray], mask: int) -> Cleaning:
         """The least variance within one of the masks of each channel's `moments`."""
         sums = np.array(moments)[:, mask].swapaxes(0, 1)
-        coefficients = _solved(sums[..., :-1, :-1], sums[..., :-1, -1])
+        # At unit response: else a template that holds the CMB would be used to cancel it.
+        cmb = np.column_stack([self.signs.sum(axis=1) * self.smoothing.any(axis=2), np.ones(len(self.targets))])
+        weights = _solved(sums, cmb)
+        coefficients = -weights[..., :-1] / np.where(weights[..., -1:] == 0, 1, weights[..., -1:])
         # A template that holds the CMB must weigh the same in Q and U, or E would leak into B.
         shared = self.signs.sum(axis=1) != 0
         return replace(self, coefficients=np.where(shared, coefficients.mean(axis=0), coefficients))

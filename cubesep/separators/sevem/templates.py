@@ -15,6 +15,7 @@ from cubesep.options import Listed, Options
 from cubesep.separators.base import check_known
 
 _CLEANED_GHZ = (55, 230)
+_SAME_FREQUENCY = 1.06
 _CMB_IS_NEGLIGIBLE_GHZ = 500
 
 Names = Annotated[tuple[str, ...], Listed]
@@ -31,6 +32,12 @@ class Template(Options):
     @classmethod
     def _channels_alone(cls, value: Any) -> Any:
         return value if isinstance(value, dict | Template) else {"channels": value}
+
+    @model_validator(mode="after")
+    def _distinct(self) -> Template:
+        if len(set(self.channels)) < len(self.channels):
+            raise ValueError(f"channel {self.channels[0]} less itself is no template")
+        return self
 
     @property
     def label(self) -> str:
@@ -77,26 +84,55 @@ def choose_scheme(freq_ghz: Mapping[str, float], options: FieldOptions, *, polar
         if polarized and name not in freq_ghz:
             raise InputError(f"sevem's p options name channel {name}, but only {listed} have Q and U")
         check_known([name], freq_ghz)
-    cleaned = list(options.clean or options.combine or _default_cleaned(freq_ghz, polarized=polarized))
-    cleaned = [name for name in freq_ghz if name in cleaned]
-    templates = templates or _default_templates(freq_ghz, cleaned, polarized=polarized)
+    sets = _by_frequency(freq_ghz, list(freq_ghz))
+    chosen = _default_cleaned({name: freq_ghz[name] for name in sets}, polarized=polarized)
+    wanted = options.clean or options.combine or [name for first in chosen for name in sets[first]]
+    cleaned = [name for name in freq_ghz if name in wanted]
+    templates = templates or _for_every_set(freq_ghz, cleaned, polarized=polarized)
     if not cleaned or not templates:
         raise InputError(
             f"too few channels for the templates: sevem needs one to clean and two more{' with Q and U' * polarized}, "
             f"but has {listed}; add channels, or give {field}.clean and {field}.templates"
         )
+    if len({template.label for template in templates}) < len(templates):
+        raise InputError(f"two of sevem's templates have one name, among {', '.join(t.label for t in templates)}")
     scheme = Scheme(cleaned, list(options.combine or cleaned), templates)
     check_known([*scheme.combined, *(name for t in templates for name in t.clean or ())], dict.fromkeys(cleaned))
     signs, labels = scheme.signs(list(freq_ghz)), [template.label for template in templates]
     for name, serves in zip(cleaned, scheme.serves(), strict=True):
         rows = np.vstack([signs[serves], [channel == name for channel in freq_ghz]])
-        if np.linalg.matrix_rank(rows) < len(rows) or len(set(labels)) < len(labels) or not serves.any():
+        if np.linalg.matrix_rank(rows) < len(rows) or not serves.any():
             raise InputError(
                 f"too few channels for the templates: {', '.join(itertools.compress(labels, serves)) or 'none'} "
                 f"cannot clean {name}, as they must differ from one another and not add up to it; "
                 f"change {field}.templates"
             )
     return scheme
+
+
+def _by_frequency(freq_ghz: Mapping[str, float], names: Sequence[str]) -> dict[str, list[str]]:
+    """The detector sets of each frequency, under the name of the first."""
+    sets: list[list[str]] = []
+    for name in names:
+        if not sets or freq_ghz[name] > _SAME_FREQUENCY * freq_ghz[sets[-1][0]]:
+            sets.append([])
+        sets[-1].append(name)
+    return {members[0]: members for members in sets}
+
+
+def _for_every_set(freq_ghz: Mapping[str, float], cleaned: Sequence[str], *, polarized: bool) -> list[Template]:
+    """The default templates between frequencies, once for each detector set that those have."""
+    targets = _by_frequency(freq_ghz, cleaned)
+    sets = targets | _by_frequency(freq_ghz, [name for name in freq_ghz if name not in cleaned])
+    firsts = {name: freq for name, freq in freq_ghz.items() if name in sets}
+    return [
+        Template(
+            channels=tuple(sets[first][index % len(sets[first])] for first in template.channels),
+            clean=template.clean and tuple(name for first in template.clean for name in sets[first]),
+        )
+        for template in _default_templates(firsts, list(targets), polarized=polarized)
+        for index in range(max(len(sets[first]) for first in template.channels))
+    ]
 
 
 def _default_cleaned(freq_ghz: Mapping[str, float], *, polarized: bool) -> list[str]:

@@ -8,11 +8,12 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 
-from cubesep.cube.lazy import as_lazy, map_rows, maps_of, shared_value, task
+from cubesep.cube.lazy import harmonics, maps_of, shared_value, task, whole_block
 from cubesep.cube.schema import split_maps
+from cubesep.separators.resolution import Resolution
 from cubesep.separators.solution import Cubes, Solution, full_maps
-from cubesep.sphere.alm import add_filtered, alm_size, filtered
-from cubesep.sphere.windows import cut_or_padded, high_pass, ratio
+from cubesep.sphere.alm import add_filtered, alm_size, filtered_sum
+from cubesep.sphere.windows import cut_or_padded, gaussian_transfer, ratio
 
 
 class SMICASolution(Solution):
@@ -31,21 +32,18 @@ class SMICASolution(Solution):
         return {f"foreground_{name}": "foreground" for name in self["channel"].values}
 
     def _foreground(self, name: str, cubes: Cubes) -> xr.Dataset:
-        """The calibrated channel less the CMB, at its own resolution."""
-        cube, cmb = cubes[name], self.clean(full_maps(cubes), cubes, "sky")
-        rows = min(cube.sizes["stokes"], len(cmb))
-        own = cube["transfer"].values[:rows]
-        window = ratio(cut_or_padded(own, self.dataset.attrs["lmax"]), self["transfer"].values[:rows])
-        window *= high_pass(self.dataset.attrs["high_pass"], window.shape[1] - 1)[:rows]
-        seen = maps_of(map_rows(_through, (rows, cmb.shape[1]), np.complex64, cmb, window=window), cube.attrs["nside"])
-        maps = as_lazy(split_maps(cube))[:rows] / self["gain"].sel(channel=name).data.astype(np.float32)
-        return self.cube(
-            maps - seen, {}, own, **{key: cube.attrs[key] for key in ("channel", "freq_ghz", "fwhm_arcmin")}
-        )
-
-
-def _through(alm: np.ndarray, *, window: np.ndarray) -> np.ndarray:
-    return filtered(alm[: len(window)], window)
+        """The calibrated channel less the CMB, at the wider of its own and the output's beams."""
+        cube, cmb, output = cubes[name], self.clean(full_maps(cubes), cubes, "sky"), Resolution.of(self.dataset)
+        rows, lmax = min(cube.sizes["stokes"], len(cmb)), min(output.lmax, 3 * cube.attrs["nside"] - 1)
+        own = cut_or_padded(cube["transfer"].values[:rows], output.lmax) * (np.arange(output.lmax + 1) <= lmax)
+        transfer = np.minimum(own, gaussian_transfer(output.fwhm_arcmin, output.nside, output.lmax)[:rows])
+        alm = harmonics(split_maps(cube), lmax, rows, f"channel {name}")
+        windows = [task(np.divide, ratio(transfer, own), whole_block(da.asarray(self["gain"].sel(channel=name).data)))]
+        windows.append(-ratio(transfer, output.unfiltered[:rows]))
+        difference = task(filtered_sum, [whole_block(alm), whole_block(cmb[:rows])], windows, output.lmax)
+        maps = maps_of(da.from_delayed(difference, (rows, cmb.shape[1]), np.complex64), output.nside)
+        width = max(cube.attrs["fwhm_arcmin"], output.fwhm_arcmin)
+        return self.cube(maps, {}, transfer, channel=name, freq_ghz=cube.attrs["freq_ghz"], fwhm_arcmin=width)
 
 
 def channel_windows(weights: np.ndarray, transfer: np.ndarray, deconvolution: Sequence[np.ndarray]) -> np.ndarray:

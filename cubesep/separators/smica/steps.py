@@ -63,8 +63,8 @@ def _until_matched(models: Iterator[Model]) -> list[Model]:
 
 
 def largest_rank(channels: int) -> int:
-    """With one template fewer than channels, the model can match anything."""
-    return min(max(1, channels - 2), LARGEST_RANK)
+    """With one template fewer than channels, the model can match anything. Few channels need that all the same."""
+    return min(channels - 1 if channels <= 4 else channels - 2, LARGEST_RANK)
 
 
 def calibration(data: Data, reference: int, rank: int | None, iterations: int) -> dict[str, Any]:
@@ -132,7 +132,8 @@ def spectra_and_weights(data: Data, bins: Bins, output: np.ndarray, choices: Cho
 
     result = _gathered(parts, count)
     weights, left = result.pop("weights"), result.pop("left")
-    last = np.isnan(left) | (bins.centres > (choices.model_lmax or np.inf))
+    # Two channels cannot tell a template from the CMB, and their sample covariance is all that there is to know.
+    last = np.isnan(left) | (data.channels == 2) | (bins.centres > (choices.model_lmax or np.inf))
     if choices.model_lmax is None:
         last |= ~low & _sample_is_as_good(data, np.nan_to_num(weights), sample, left)
     modelled = ~np.logical_or.accumulate(last)
