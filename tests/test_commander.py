@@ -193,6 +193,14 @@ def test_chains_cover_the_cmb_and_its_spectrum(sampled):
     assert max(np.nanmedian(samples[f"{name}_rhat"]) for name in ("cmb", "dust_index", "globals", "cl")) < 1.1
 
 
+def test_a_level_is_exported_with_a_column_for_each_map(sampled, tmp_path):
+    level = sampled.product("level_t1", matching_sky()[1]).compute()
+    cubesep.export_fits(level, tmp_path / "level.fits")
+    dust, residual = hp.read_map(tmp_path / "level.fits", field=["DUST_I", "RESIDUAL_143_I"])
+    assert np.array_equal(dust, level["dust"].values[0])
+    assert np.array_equal(residual, level["residual"].sel(channel="143").values[0])
+
+
 def test_the_unit_of_the_input_does_not_matter():
     simulation = planck_like(16, seed=3, splits=[], polarization=False)
     channels, maps = simulation.observing("planck2015"), simulation.sky("planck2015").compute()

@@ -82,7 +82,6 @@ def detection_rates(simulation, names):
         radius = np.radians(max(sky[name].attrs["fwhm_arcmin"] / 2, 3520 / nside) / 60)
         found += list(KDTree(detected).query(vectors[(flux > 7 * sigma) & (np.abs(vectors[:, 2]) > 0.342)])[0] < radius)
         false += list(KDTree(vectors[flux > 2 * sigma]).query(detected[np.abs(detected[:, 2]) > 0.342])[0] > radius)
-    print(len(found), np.mean(found), len(false), np.mean(false))
     return np.mean(found), np.mean(false)
 
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import gzip
 import io
+import re
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 import xarray as xr
@@ -17,6 +19,7 @@ from cubesep.sphere.healpix import ring_to_nested
 from cubesep.sphere.windows import pixel_window, ratio
 
 _UNSEEN = -1.6375e30
+_MOST_COLUMNS = 200
 _HALVES = {"hs": "half_sum", "hd": "half_difference"}
 
 
@@ -28,13 +31,17 @@ def export_fits(
     `split` is "full" by default; for half-sums and half-differences it is "hmhs", "hmhd", "hrhs" and so on.
     """
     location = as_location(file)
-    cube = _one_sky(product, split, realization).compute()
+    if "half_sum" in product or ("maps" in product and "stokes" in product["maps"].dims):
+        cube = _one_sky(product, split, realization).compute()
+        tables = [_map_table(cube), _beam_table(cube)]
+    else:
+        tables = [_table_of_variables(product)]
     with location.explained():
         filesystem, path = location.filesystem()
         if not overwrite and filesystem.exists(path):
             raise InputError(f"{location.url} exists: choose another name, or ask to overwrite it")
         buffer = io.BytesIO()
-        fits.HDUList([fits.PrimaryHDU(), _map_table(cube), _beam_table(cube)]).writeto(buffer, checksum=True)
+        fits.HDUList([fits.PrimaryHDU(), *tables]).writeto(buffer, checksum=True)
         if not filesystem.isdir(folder := filesystem._parent(path)) and location.is_local:
             raise InputError(f"there is no folder {folder}: create it first")
         filesystem.pipe_file(path, gzip.compress(buffer.getbuffer(), 1) if path.endswith(".gz") else buffer.getvalue())
@@ -49,8 +56,6 @@ def _one_sky(product: xr.Dataset, split: str | None, realization: int | None) ->
         product = product.sel(pair=pair).drop_vars(set(_HALVES.values()) - {name}).rename({name: "maps"})
     elif split not in (None, "full") and "split" not in product.dims:
         raise unknown_name("split", str(split), ["full"])
-    if "maps" not in product:
-        raise InputError("this product holds no maps to export: read it with cubesep.open_catalog")
     validate(product, "the product")
     if "realization" in product.dims or realization is not None:
         numbers = product["realization"].values.tolist() if "realization" in product.dims else []
@@ -71,14 +76,39 @@ def _map_table(cube: xr.Dataset) -> fits.BinTableHDU:
     if "mask" in cube:
         masks = ring_to_nested(cube["mask"].values.astype(np.uint8))
         columns += [fits.Column(f"{name}MASK", "B", array=row) for name, row in zip("TP", masks, strict=False)]
-    table = fits.BinTableHDU.from_columns(columns, name="COMP-MAP")
+    table = _healpix_table(columns, cube)
+    table.header["POLAR"] = len(maps) > 1
+    return table
+
+
+def _table_of_variables(product: xr.Dataset) -> fits.BinTableHDU:
+    """A column for each map of a product such as Commander's, named as in DUST_Q, and in its own unit. No draws."""
+    names = [name for name, one in product.items() if one.dims[-1:] == ("cell",) and "draw" not in one.dims]
+    if not names or "nside" not in product.attrs:
+        raise InputError("this product holds no maps to export: read it with cubesep.open_catalog")
+    if sum(product[name].size for name in names) > _MOST_COLUMNS * product.sizes["cell"]:
+        raise InputError(f"this product has over {_MOST_COLUMNS} maps: select some in Python, and export those")
+    columns = []
+    for name, variable in product[names].compute().items():
+        for index in np.ndindex(variable.shape[:-1]):
+            parts = [name, *(variable[dim].values[i] for dim, i in zip(variable.dims, index, strict=False))]
+            title = re.sub(r"[^A-Z0-9]", "_", quote("_".join(map(str, parts)), safe="").upper())
+            values = np.nan_to_num(ring_to_nested(variable.values[index].astype(np.float32)), nan=_UNSEEN)
+            columns.append(fits.Column(title, "E", variable.attrs.get("units"), array=values))
+    return _healpix_table(columns, product)
+
+
+def _healpix_table(columns: list[fits.Column], product: xr.Dataset) -> fits.BinTableHDU:
+    table, attrs = fits.BinTableHDU.from_columns(columns, name="COMP-MAP"), product.attrs
     table.header.update(
-        PIXTYPE="HEALPIX", ORDERING="NESTED", NSIDE=cube.attrs["nside"], FIRSTPIX=0, LASTPIX=maps.shape[1] - 1
+        PIXTYPE="HEALPIX", ORDERING="NESTED", NSIDE=attrs["nside"], FIRSTPIX=0, LASTPIX=product.sizes["cell"] - 1
     )
-    table.header.update(INDXSCHM="IMPLICIT", OBJECT="FULLSKY", COORDSYS=cube.attrs["frame"].upper(), BAD_DATA=_UNSEEN)
-    table.header.update(POLAR=len(maps) > 1, POLCCONV="COSMO", RESOLN=(cube.attrs["fwhm_arcmin"], "arcmin"))
-    if "method" in cube.attrs:
-        table.header["METHOD"] = cube.attrs["method"].upper()
+    table.header.update(INDXSCHM="IMPLICIT", OBJECT="FULLSKY", COORDSYS=attrs["frame"].upper(), BAD_DATA=_UNSEEN)
+    table.header["POLCCONV"] = "COSMO"
+    if "fwhm_arcmin" in attrs:
+        table.header["RESOLN"] = (attrs["fwhm_arcmin"], "arcmin")
+    if "method" in attrs:
+        table.header["METHOD"] = attrs["method"].upper()
     return table
 
 

@@ -157,6 +157,7 @@ class LadderFit:
             "used": [
                 task(_placed, 0 * g.candidates, g.candidates, task(getattr, g.setting, "used")) for g in self.graphs
             ],
+            "model_error": [task(getattr, graph.setting, "model_error") for graph in self.graphs],
             "indices_from_t": self._from_t,
             "predicted_error": self._errors,
             "polarized_parameters": self._polarized,
@@ -169,6 +170,7 @@ class LadderFit:
             noise_variance=("level channel", float),
             noise_pattern=("mask_field channel pattern_cell", np.float32),
             used=("level component", bool),
+            model_error=("level", float),
             indices_from_t=("", bool),
             predicted_error=("level", float),
             polarized_parameters=("parameter patch", np.float32),

@@ -15,6 +15,7 @@ from cubesep.sphere.dipole import dipole_basis
 from cubesep.sphere.healpix import ring_base
 
 _SIGMAS = 2
+_MODEL_ERRORS = (0.003, 0.01, 0.03, 0.1)
 _RECENTRINGS = 8
 _GAIN_BIAS = 0.001  # from a wrong model, alike over the sky: it grows with the misfit, and with the foregrounds
 _SPECTRAL_FREEDOM = 0.02
@@ -54,25 +55,28 @@ def best_components(setting: Setting, sample: Sample, start: np.ndarray | None, 
     """
     band = (sample.band - sample.band.mean(axis=2, keepdims=True)) / setting.instrument[:, GAIN, None, None]
     patches = _patches(setting, sample, 4)
-    squares: dict[bytes, np.ndarray] = {}
+    squares: dict[tuple[bytes, float], np.ndarray] = {}
 
-    def square(used: np.ndarray) -> np.ndarray:
-        if used.tobytes() not in squares:
-            weights = replace(setting, used=used).fit(sample.data[:, 0], sample.pixels, start).weights
-            squares[used.tobytes()] = (np.einsum("cp,csp->sp", weights, band) ** 2).mean(axis=0)
-        return squares[used.tobytes()]
+    def square(trial: Setting) -> np.ndarray:
+        if (key := (trial.used.tobytes(), trial.model_error)) not in squares:
+            weights = trial.fit(sample.data[:, 0], sample.pixels, start).weights
+            squares[key] = (np.einsum("cp,csp->sp", weights, band) ** 2).mean(axis=0)
+        return squares[key]
 
-    def loss(used: np.ndarray, before: np.ndarray) -> float:
-        change = square(used) - square(before)
+    def loss(trial: Setting) -> float:
+        change = square(trial) - square(chosen)
         return float(change.sum() + _SIGMAS * np.linalg.norm(np.bincount(patches, change - change.mean())))
 
-    used = setting.used
-    for _ in range(2 * free.sum()):
-        trials = [used ^ (np.arange(used.size) == component) for component in np.flatnonzero(free)]
-        if loss(best := min(trials, key=lambda trial: loss(trial, used)), used) >= 0:
+    chosen, is_polarized = setting, band.shape[1] > 1
+    for _ in range(2 * free.sum() + 1):
+        trials = [replace(chosen, used=chosen.used ^ (np.arange(free.size) == k)) for k in np.flatnonzero(free)]
+        # In Q and U the CMB is faint enough to show whether the laws should be trusted less.
+        trials += [
+            replace(chosen, model_error=error) for error in _MODEL_ERRORS if is_polarized and not setting.model_error
+        ]
+        if not trials or loss(best := min(trials, key=loss)) >= 0:
             break
-        used = best
-    chosen = replace(setting, used=used)
+        chosen = best
     fit = chosen.fit(sample.data[:, 0], sample.pixels, start)
     error = np.mean(sample.band_variance @ fit.weights**2) * _excess(chosen, fit)
     return {"setting": chosen, "predicted_error": error**0.5}

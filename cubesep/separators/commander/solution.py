@@ -62,9 +62,11 @@ class CommanderSolution(Solution):
         graphs: dict[str, LevelGraph] = {}
         for index, level in enumerate(levels_of(self.dataset)):
             graph = LevelGraph(level, self.dataset, list(map(whole_block, alms)), deconvolution)
-            variance, used = (whole_block(da.asarray(self[name].data)[index]) for name in ("noise_variance", "used"))
+            variance, used, error = (
+                whole_block(da.asarray(self[name].data)[index]) for name in ("noise_variance", "used", "model_error")
+            )
             setting = graph.unchosen(variance, *map(self.frozen, ("noise_pattern", "instrument", "prior_centre")))
-            graph.setting = task(_with_used, setting, used, graph.candidates)
+            graph.setting = task(_as_chosen, setting, used, graph.candidates, error)
             graph.trusted = self.frozen(f"trusted_{level.name}")
             if graph.group:
                 own = task(
@@ -129,8 +131,8 @@ class CommanderSolution(Solution):
         return sampled(self, graph, covariance, self.frozen("mask_t1"), options)
 
 
-def _with_used(setting: Setting, used: np.ndarray, candidates: np.ndarray) -> Setting:
-    return replace(setting, used=used[candidates] != 0)
+def _as_chosen(setting: Setting, used: np.ndarray, candidates: np.ndarray, model_error: float) -> Setting:
+    return replace(setting, used=used[candidates] != 0, model_error=float(model_error))
 
 
 def joined(levels: Sequence[Level], alms: Sequence[np.ndarray], transfer: np.ndarray) -> np.ndarray:

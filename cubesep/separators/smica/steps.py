@@ -21,6 +21,7 @@ from cubesep.sphere.bins import binned
 
 _LARGEST_GAIN_ERROR = 0.005
 _CHANCE = 1e-3
+_GROSS_MISMATCH = 30
 _NEGLIGIBLE_SHARE = 0.02
 LARGEST_RANK = 10
 
@@ -117,7 +118,11 @@ def spectra_and_weights(data: Data, bins: Bins, output: np.ndarray, choices: Cho
     models = list(ranks) if choices.rank else _until_matched(ranks)
     importance = np.diff(bins.edges**2) * binned(output**2, bins.edges) / (4 * np.pi)
     errors = predicted_errors(models, importance[low])
-    chosen = models[-1 if choices.rank else int(errors.argmin())]
+    # A model that is far from the data is no guide to its own error.
+    gross = [
+        one.mismatch.sum() > _GROSS_MISMATCH * max(one.degrees_of_freedom.sum(), len(one.mismatch)) for one in models
+    ]
+    chosen = models[-1 if choices.rank or all(gross) else int(np.where(gross, np.inf, errors).argmin())]
 
     parts, sample = [(low, used[0], chosen)], np.zeros((count, fields * data.channels, fields))
     for channels in np.unique(used, axis=0):
