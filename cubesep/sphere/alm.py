@@ -66,12 +66,21 @@ def multipole_block(alm: np.ndarray, ell: int) -> np.ndarray:
 def power_spectrum(alm: np.ndarray, other: np.ndarray | None = None) -> np.ndarray:
     """C_ℓ (..., ell) of harmonics (..., lm), or their cross-spectrum with `other`."""
     lmax = lmax_of(alm.shape[-1])
-    products = (alm * np.conj(alm if other is None else other)).real
-    total, start = np.zeros((*alm.shape[:-1], lmax + 1)), 0
-    for m in range(lmax + 1):
-        total[..., m:] += (2 if m else 1) * products[..., start : start + lmax + 1 - m]
-        start += lmax + 1 - m
+    other = alm if other is None else np.broadcast_to(other, alm.shape)
+    total = np.zeros((*alm.shape[:-1], lmax + 1))
+    for index in np.ndindex(alm.shape[:-1]):
+        _add_products(total[index], alm[index], other[index])
     return total / (2 * np.arange(lmax + 1) + 1)
+
+
+@numba.njit(nogil=True, cache=True)
+def _add_products(total: np.ndarray, alm: np.ndarray, other: np.ndarray) -> None:
+    start = 0
+    for m in range(total.size):
+        first, second, out, copies = alm[start:], other[start:], total[m:], 2.0 if m else 1.0
+        for step in range(out.size):
+            out[step] += copies * (first[step].real * second[step].real + first[step].imag * second[step].imag)
+        start += out.size
 
 
 def white_alm(rng: np.random.Generator, lmax: int) -> np.ndarray:

@@ -18,6 +18,7 @@ from cubesep.sphere.threads import share_of_cores
 # Only the rings nearest a pole have too few pixels for the m that reach them.
 _POLAR_RINGS = 8
 _POLAR_MMAX = 32
+_WEIGHTED_RINGS = 32
 
 
 def npix_of(nside: int) -> int:
@@ -96,6 +97,56 @@ def analyse(maps: np.ndarray, lmax: int) -> np.ndarray:
             for spin, rows in spin_parts(maps.shape[-2]):
                 alm[index][rows] = _analyse_spin(maps[index][rows], nside, lmax=lmax, spin=spin, nthreads=threads)
     return alm
+
+
+def occupied_rings(weights: np.ndarray) -> np.ndarray:
+    """Which rings hold a pixel that is not zero."""
+    return np.logical_or.reduceat(weights != 0, rings(nside_of(weights.size))["ringstart"].astype(np.int64))
+
+
+def analyse_masked(maps: np.ndarray, lmax: int, spin: int, occupied: np.ndarray, *, refine: bool = True) -> np.ndarray:
+    """Least-squares harmonics of a float32 field (1 or 2, cell) of any spin, which is zero off the `occupied` rings.
+
+    Unlike `analyse`, it weighs all pixels alike in what lies beyond `lmax`, of which a masked map has much.
+    """
+    nside = nside_of(maps.shape[-1])
+    whole, weights = rings(nside), _ring_weights(nside)
+
+    def only(chosen: np.ndarray) -> dict[str, np.ndarray]:
+        return {name: values[chosen] for name, values in whole.items()}
+
+    with share_of_cores(max(lmax, nside)) as threads:
+        transform = {"lmax": lmax, "spin": spin, "nthreads": threads}
+        alm = ducc0.sht.adjoint_synthesis(map=maps, ringfactor=weights[occupied], **transform, **only(occupied))
+        _remove_polar_aliasing(alm, nside, lmax, spin)
+        steps = refinements(nside, lmax, 2) if refine else 0  # a scalar that is not band-limited is as hard as spin 2
+        for _ in range(steps):
+            residual = maps - ducc0.sht.synthesis(alm=alm, **transform, **whole)
+            alm += ducc0.sht.adjoint_synthesis(map=residual, **transform, **whole) * np.float32(
+                4 * np.pi / npix_of(nside)
+            )
+        if not steps:
+            # The same step, where alone it matters: the ring weights depart from the pixels' area near the poles.
+            polar = np.r_[: (count := min(_WEIGHTED_RINGS, nside)), -count:0]
+            pixels = int(whole["ringstart"][count])
+            caps = only(polar) | {"ringstart": np.cumsum(whole["nphi"][polar]) - whole["nphi"][polar]}
+            caps |= {**transform, "mmax": min(lmax, _POLAR_MMAX + 2 * count * lmax // (2 * nside))}
+            residual = np.hstack([maps[:, :pixels], maps[:, -pixels:]]) - ducc0.sht.synthesis(alm=alm, **caps)
+            step = ducc0.sht.adjoint_synthesis(
+                map=residual, ringfactor=4 * np.pi / npix_of(nside) - weights[polar], **caps
+            )
+            _remove_polar_aliasing(step := np.pad(step, ((0, 0), (0, alm.shape[1] - step.shape[1]))), nside, lmax, spin)
+            alm += step
+    return alm
+
+
+def synthesize_gradient(alm: np.ndarray, nside: int, spin: int) -> np.ndarray:
+    """The field (2, cell) of that spin whose gradient harmonics are `alm` (lm), and which has no curl."""
+    lmax = lmax_of(alm.size)
+    with share_of_cores(max(lmax, nside)) as threads:
+        return ducc0.sht.synthesis(
+            alm=alm[None], lmax=lmax, spin=spin, mode="GRAD_ONLY", nthreads=threads, **rings(nside)
+        )
 
 
 def refinements(nside: int, lmax: int, spin: int) -> int:
