@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+NAMASTER_PYTHON ?= .tools/namaster/bin/python
 
 .PHONY: demo test lint validation integration install-check benchmarks
 
@@ -16,8 +17,8 @@ lint: $(VENV)/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-validation: $(VENV)/.test
-	$(BIN)/pytest -m validation
+validation: $(VENV)/.test $(NAMASTER_PYTHON)
+	NAMASTER_PYTHON=$(NAMASTER_PYTHON) $(BIN)/pytest -m validation
 
 integration: $(VENV)/.test .tools/seaweedfs/bin/weed
 	PATH="$(CURDIR)/.tools/seaweedfs/bin:$$PATH" $(BIN)/pytest -m seaweedfs
@@ -25,7 +26,7 @@ integration: $(VENV)/.test .tools/seaweedfs/bin/weed
 install-check:
 	PYTHON=$(PYTHON) bash scripts/install_check.sh
 
-benchmarks: $(VENV)/.peers
+benchmarks: $(VENV)/.peers $(NAMASTER_PYTHON)
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.accuracy
 	$(BIN)/python -m benchmarks.method_speed
@@ -33,6 +34,8 @@ benchmarks: $(VENV)/.peers
 	$(BIN)/python -m benchmarks.simulation
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.n_point
+	$(BIN)/python -m benchmarks.spectra $(NAMASTER_PYTHON)
+	$(BIN)/python -m benchmarks.parameters
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
@@ -44,6 +47,9 @@ $(VENV)/.core: pyproject.toml | $(BIN)/pip
 $(VENV)/.%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable ".[$*]"
 	touch $@
+
+.tools/namaster/bin/python:
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.tools/namaster" --channel conda-forge "namaster>=3"
 
 .tools/seaweedfs/bin/weed:
 	micromamba create --quiet --yes --prefix "$(CURDIR)/.tools/seaweedfs" --channel conda-forge seaweedfs

@@ -19,6 +19,8 @@ _HOMES = {
     "NPoint": "stats.n_point.analysis",
     "Noise": "instrument.channel",
     "OnePoint": "stats.one_point",
+    "Parameters": "stats.parameters.analysis",
+    "PowerSpectra": "stats.spectra.analysis",
     "SEVEM": "separators.sevem.separator",
     "SMICA": "separators.smica.separator",
     "Simulation": "sky.simulation",
@@ -28,6 +30,7 @@ _HOMES = {
     "downgrade": "cube.resolution",
     "eb_maps": "cube.modes",
     "ensemble_from_arrays": "cube.arrays",
+    "export_chains": "formats.chains",
     "export_fits": "formats.export",
     "halves": "cube.splits",
     "open_catalog": "catalog",
@@ -38,6 +41,7 @@ _HOMES = {
     "rescale": "stats.mismatch",
     "run": "pipeline.run",
     "sky_from_arrays": "cube.arrays",
+    "spectra_from_arrays": "stats.spectra.bands",
 }
 __all__ = list(_HOMES)
 

@@ -107,11 +107,15 @@ def recipe(store: str, run: str | None) -> None:
 @click.option("--realization", type=int, help="Which one, of an ensemble.")
 @click.option("--overwrite", is_flag=True, help="Replace the file if it exists.")
 def export(store: str, product: str, file: str, **choice: Any) -> None:
-    """Write a product's maps as FITS, in the Planck archive's layout."""
+    """Write a product's maps as FITS, in the Planck archive's layout; or its chains to a folder, for GetDist."""
     from cubesep.catalog import open_catalog
+    from cubesep.formats.chains import export_chains
     from cubesep.formats.export import export_fits
 
-    export_fits(open_catalog(store)[product].read(), file, **choice)
+    if "chain" in (dataset := open_catalog(store)[product].read()):
+        export_chains(dataset, file, overwrite=choice["overwrite"])
+    else:
+        export_fits(dataset, file, **choice)
     click.echo(f"Wrote {file}")
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import xarray as xr
@@ -16,6 +17,8 @@ from cubesep.pipeline.sources import Sources
 from cubesep.stats.base import Analysis, JointAnalysis
 from cubesep.stats.common_mask import CommonMask
 from cubesep.stats.mismatch import Mismatch, rescale
+from cubesep.stats.parameters.analysis import Parameters
+from cubesep.stats.spectra.analysis import PowerSpectra
 
 Keywords = Mapping[str, Mapping[str, Product]]
 # How the opened products of each keyword become its argument.
@@ -24,11 +27,14 @@ _AS_ARGUMENT: dict[str, Any] = {
     "truth": lambda cubes: cubes["cmb"],
     "mask": lambda masks: masks.get("common") or {name: one["mask"] for name, one in masks.items()},
     "weights": lambda masks: {name: one["mask"] for name, one in masks.items()},
+    **{kind: itemgetter(kind) for kind in ("mc_cmb", "mc_noise", "template")},
 }
 
 
 def analysis_products(recipe: Recipe, cleaned: Sequence[Cleaned], sources: Sources) -> list[Product]:
     analyses = [recipe.analysis(name) for name in sorted(recipe.analyses, key=lambda name: name != CommonMask.analysis)]
+    if Parameters.analysis in recipe.analyses and PowerSpectra.analysis not in recipe.analyses:
+        analyses.append(PowerSpectra())
     products: list[Product] = []
     for suffix, sky in (("", sources.sky), ("_fiducial", sources.fiducial)):
         group = [one for one in cleaned if one.is_fiducial == bool(suffix)]
@@ -42,12 +48,22 @@ def analysis_products(recipe: Recipe, cleaned: Sequence[Cleaned], sources: Sourc
                 products.append(_joint(analysis, suffix, cmbs, given))
                 if isinstance(analysis, CommonMask):
                     given = {**given, "mask": {"common": products[-1]}}
-        separate = [one for one in analyses if not isinstance(one, JointAnalysis)]
+        separate = [one for one in analyses if not isinstance(one, JointAnalysis | Parameters)]
         for one in group:
             # A map that comes only to be compared needs no ensemble, so long as another map has one.
             if not (one.is_external and "mc_cmb" not in one.by_kind and any("mc_cmb" in o.by_kind for o in group)):
                 products += _separate(recipe, separate, one, given, sources)
-    return products
+    fits = [one for one in analyses if isinstance(one, Parameters)]
+    return products + [product for one in fits for product in _fitted(one, products)]
+
+
+def _fitted(analysis: Parameters, products: Sequence[Product]) -> Iterator[Product]:
+    """A real sky's residual template is that of the same method on the fiducial simulation."""
+    spectra = {one.name.removeprefix("spectra_"): one for one in products if one.kind == PowerSpectra.analysis}
+    for label, own in spectra.items():
+        simulated = spectra.get(f"{label}_fiducial")
+        given = {"template": {"template": simulated}} if simulated and "extragalactic" in simulated.preview else {}
+        yield _analysed(f"parameters_{label}", analysis, "parameters", given, [own], own.described)
 
 
 def _sharpness(channel: Product) -> tuple[float, ...]:
@@ -65,8 +81,6 @@ def _separate(
 ) -> list[Product]:
     """The mismatch is measured first, and the other analyses take the ensembles after any rescaling."""
     label, products, tested = cleaned.label, [], dict(cleaned.by_kind)
-    if {"cmb", "noise"} <= set(cleaned.components):
-        given = {**given, "components": cleaned.components}
 
     def analysed(analysis: Analysis, stage: str) -> Product:
         # Someone else's ensemble may hold its noise already.
@@ -76,7 +90,10 @@ def _separate(
                 f"analyses.{analysis.analysis} needs {lacking[0]}_{label}: give monte_carlo.cmb and monte_carlo.noise, "
                 "or `simulate: {realizations: 100}`"
             )
-        keywords = _wanted(analysis, {**given, **sources.analysis_files.get(analysis.analysis, {})})
+        own: dict[str, Mapping[str, Product]] = {kind: {kind: product} for kind, product in tested.items()}
+        if isinstance(analysis, PowerSpectra) or {"cmb", "noise"} <= set(cleaned.components):
+            own["components"] = cleaned.components
+        keywords = _wanted(analysis, {**given, **own, **sources.analysis_files.get(analysis.analysis, {})})
         needed = [tested[kind] for kind in analysis.needs if kind in tested]
         return _analysed(f"{analysis.analysis}_{label}", analysis, stage, keywords, needed, tested["cmb"].described)
 

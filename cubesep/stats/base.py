@@ -24,7 +24,8 @@ class Analysis(Options, ABC):
     analysis: ClassVar[str]
     version: ClassVar[int]  # raised whenever the same input would give a different result
     needs: ClassVar[tuple[str, ...]]  # kinds of product, in the order that `run` takes them
-    # Keywords of `run` that a recipe fills if it can: "sky", "truth", "components", "maps" and "weights".
+    # Keywords of `run` that a recipe fills if it can: "sky", "truth", "components", "maps", "weights",
+    # "mc_cmb", "mc_noise" and "template".
     wants: ClassVar[tuple[str, ...]] = ()
 
     @abstractmethod
@@ -56,15 +57,26 @@ def paired_maps(
     With no `mc_noise`, `mc_cmb` is the whole simulation.
     """
     check_alike(cmb, mc_cmb=mc_cmb, **({} if mc_noise is None else {"mc_noise": mc_noise}))
-    numbers, cubes = mc_cmb["realization"].values, [cmb, mc_cmb]
-    if mc_noise is not None:
-        check_paired(numbers, mc_noise["realization"].values)
-        in_order = np.array_equal(numbers, mc_noise["realization"].values)
-        cubes.append(mc_noise if in_order else mc_noise.sel(realization=numbers))
+    cubes = [cmb, mc_cmb, *([] if mc_noise is None else [paired_noise(mc_cmb, mc_noise)])]
     check_size(analysis, mc_cmb)
     stokes = min(cube.sizes["stokes"] for cube in cubes)
     data, signal, *noise = (as_lazy(split_maps(cube).isel(stokes=slice(stokes))) for cube in cubes)
     return data, signal, noise[0] if noise else da.zeros_like(signal)
+
+
+def paired_noise(mc_cmb: xr.Dataset, mc_noise: xr.Dataset) -> xr.Dataset:
+    """The noise realizations in the order of the CMB's."""
+    numbers, own = mc_cmb["realization"].values, mc_noise["realization"].values
+    check_paired(numbers, own)
+    return mc_noise if np.array_equal(numbers, own) else mc_noise.sel(realization=numbers)
+
+
+def component_maps(cmb: xr.Dataset, name: str, cube: xr.Dataset, stokes: int) -> da.Array:
+    """The checked maps of one cleaned component, with zeros for any Q and U that it lacks."""
+    validate(cube, f"component {name}")
+    check_same_resolution(cmb, cube, f"component {name}")
+    own = as_lazy(split_maps(cube))[:stokes]
+    return own if len(own) == stokes else da.pad(own, ((0, 2), (0, 0)))
 
 
 def check_size(analysis: str, *ensembles: xr.Dataset) -> None:

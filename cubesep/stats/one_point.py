@@ -9,14 +9,14 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 
-from cubesep.cube.lazy import as_lazy, map_rows, shared_value, task, whole_block
+from cubesep.cube.lazy import map_rows, shared_value, task, whole_block
 from cubesep.cube.masks import analysis_masks
 from cubesep.cube.passes import self_contained
 from cubesep.cube.resolution import downgrade_of
-from cubesep.cube.schema import labels, mask_fields, split_maps, validate
+from cubesep.cube.schema import labels, mask_fields
 from cubesep.errors import InputError
 from cubesep.options import Listed, Nside
-from cubesep.stats.base import Analysis, check_same_resolution, paired_maps
+from cubesep.stats.base import Analysis, component_maps, paired_maps
 from cubesep.stats.moments import STATISTICS, Ladder, expected_squares, map_statistics, member_statistics
 from cubesep.stats.probability import lower_tail
 
@@ -98,12 +98,7 @@ def _with_each_foreground(cmb: xr.Dataset, components: Mapping[str, xr.Dataset],
     """CMB and noise with "none" of the foregrounds, with each in turn, and with "all"."""
     if not {"cmb", "noise"} <= set(components):
         raise InputError("one_point by component needs the components cmb and noise, beside the foregrounds")
-    maps = {}
-    for name, cube in components.items():
-        validate(cube, f"component {name}")
-        check_same_resolution(cmb, cube, f"component {name}")
-        own = as_lazy(split_maps(cube))[:stokes]
-        maps[name] = own if len(own) == stokes else da.pad(own, ((0, 2), (0, 0)))
+    maps = {name: component_maps(cmb, name, cube, stokes) for name, cube in components.items()}
     clean = maps.pop("cmb") + maps.pop("noise")
     return {"none": clean, **{name: clean + one for name, one in maps.items()}, "all": sum(maps.values(), clean)}
 

@@ -8,8 +8,11 @@ from cubesep.stats.comparison import Comparison
 from cubesep.stats.mismatch import Mismatch
 from cubesep.stats.n_point.analysis import NPoint
 from cubesep.stats.one_point import OnePoint
+from cubesep.stats.parameters.analysis import Parameters
+from cubesep.stats.spectra.analysis import PowerSpectra
 from cubesep.stats.templates import Templates
 
 ANALYSES: dict[str, type[Analysis]] = {
-    analysis.analysis: analysis for analysis in (OnePoint, NPoint, Templates, Mismatch, CommonMask, Comparison)
+    analysis.analysis: analysis
+    for analysis in (OnePoint, NPoint, Templates, PowerSpectra, Parameters, Mismatch, CommonMask, Comparison)
 }

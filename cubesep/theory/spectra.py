@@ -15,7 +15,7 @@ from cubesep.options import Options
 from cubesep.sphere.windows import cut_or_padded
 
 LMAX = 6143
-_camb_lock = threading.Lock()  # CAMB keeps global state
+camb_lock = threading.Lock()  # CAMB keeps global state
 
 
 class Spectra(NamedTuple):
@@ -45,7 +45,7 @@ class Cosmology(Options):
     def spectra(self, lmax: int) -> Spectra:
         """Zero beyond ℓ = 6143. Any change but `r` costs one CAMB run per process."""
         scalar = self.model_copy(update={"r": 0.0})
-        with _camb_lock:
+        with camb_lock:
             table = _tabulated() if scalar == Cosmology() else camb_table(scalar)
         lensed, unlensed, tensor, potential = np.split(cut_or_padded(table, lmax), [4, 8, 12])
         return Spectra(lensed + self.r * tensor, unlensed + self.r * tensor, potential)

@@ -32,4 +32,4 @@ methods: [nilc]                 # also commander, sevem, smica; with options: {n
 output:                         # by default, the finest that the channels allow
   fwhm_arcmin: 120
 analyses: [one_point, mismatch] # they need both ensembles; mismatch also needs splits
-                                # also: n_point, templates, common_mask, comparison
+                                # also: n_point, spectra, parameters, templates, common_mask, comparison

@@ -90,5 +90,7 @@ methods:                        # each is more accurate with its defaults: write
 #   one_point: {nsides: [2048, 1024, 256, 64]}
 #   n_point: {nside: 64, fwhm_arcmin: 160, bins: 60}
 #   templates: {channels: [857, 030-044], nside: 256, fwhm_arcmin: 60}
+#   spectra: {lmax: 2500}       # with `noise: hm`, as in the paper, once `maps` has hm1 and hm2
+#   parameters: {lmin: 50, lmax_tt: [1000, 1500, 2000], lmax_ee: [1000, 1500], tau: 0.07, tau_sigma: 0.006}
 #   common_mask: {t_scatter: 10, p_scatter: 4}
 #   comparison: {nsides: [1024, 64], nside: 128, fwhm_arcmin: 80}

@@ -1,0 +1,1 @@
+"""ΛCDM parameters from band powers (Section 6)."""
