@@ -21,7 +21,7 @@ from cubesep.store.intake_catalog import entries_of
 from cubesep.store.store import Store
 
 _VERSION = 1
-_OF_THE_ENSEMBLES = {"realizations", "seed", "cmb", "cosmology", "splits"}
+_OF_THE_ENSEMBLES = {"realizations", "seed", "cmb", "cosmology", "ensemble_fnl", "splits"}
 
 
 def external_products(recipe: Recipe, label: str, headers: Headers, wanted: range | None) -> tuple[Cleaned, list[str]]:

@@ -21,9 +21,9 @@ from cubesep.sphere.healpix import npix_of
 _FOREGROUND_MAPS = 60  # held while the channels are observed
 _LENSING_BYTES = 1 << 30
 # The options on which each kind of product depends; a change to any other leaves it as it is.
-_CMB_OPTIONS = {"seed", "cmb", "cosmology", "polarization"}
+_CMB_OPTIONS = {"seed", "cmb", "cosmology", "ensemble_fnl", "polarization"}
 _NOISE_OPTIONS = {"seed", "splits", "polarization"}
-_NOT_OF_THE_SKY = {"realizations", "nside", "beam_scale"}
+_NOT_OF_THE_SKY = {"realizations", "nside", "beam_scale", "ensemble_fnl"}
 
 
 class Simulator:
@@ -72,7 +72,7 @@ class Simulator:
         if self._simulation.cmb != "lensed":
             return []
         lmax = 3 * self._nside - 1
-        settings = self._settings(_CMB_OPTIONS - {"polarization"})
+        settings = self._settings(_CMB_OPTIONS - {"polarization", "ensemble_fnl"} | {"fnl"})
         return [Product("unlensed_cmb", "unlensed", "simulate", lambda _: self._simulation.unlensed(lmax), settings)]
 
     def ensemble(self, kind: str, numbers: Sequence[int]) -> list[Product]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from cubesep.sky.non_gaussian import local_part
 from cubesep.sky.random import stream
 from cubesep.sphere.alm import add_filtered, alm_size, white_alm
 from cubesep.sphere.lensing import lensed
@@ -15,22 +16,35 @@ _LEAST_SOURCE_LMAX = 3000
 _SOURCE_MARGIN = 1000
 
 
-def draw_gaussian(seed: int, index: int | str, cosmology: Cosmology, lmax: int, fields: int) -> np.ndarray:
-    """Harmonics in µK of T, or of T, E and B, with the lensed spectra."""
-    tt, ee, bb, te = cosmology.spectra(lmax).lensed
-    covariance = {"TT": tt, "EE": ee, "BB": bb, "ET": te}
-    return _correlated(seed, index, "TEB"[:fields], covariance)
+def draw_gaussian(
+    seed: int, index: int | str, cosmology: Cosmology, lmax: int, fields: int, fnl: float = 0.0
+) -> np.ndarray:
+    """Harmonics in µK of T, or of T, E and B, with the lensed spectra. `fnl` adds its part to the same Gaussian sky."""
+    tt, ee, bb, te = spectra = cosmology.spectra(lmax).lensed
+    alm = _correlated(seed, index, "TEB" if fnl else "TEB"[:fields], {"TT": tt, "EE": ee, "BB": bb, "ET": te})
+    if fnl:
+        alm[:2] += fnl * local_part(alm[:2], spectra, cosmology, lmax)
+    return alm[:fields]
 
 
-def draw_unlensed(seed: int, index: int | str, cosmology: Cosmology, lmax: int) -> np.ndarray:
+def draw_unlensed(
+    seed: int, index: int | str, cosmology: Cosmology, lmax: int, fnl: float = 0.0, fnl_lmax: int | None = None
+) -> np.ndarray:
     """Harmonics of the unlensed T, E and B, and of the potential φ, which is correlated with T and E."""
-    _, (tt, ee, bb, te), (pp, pt, pe) = cosmology.spectra(lmax)
-    return _correlated(seed, index, "TEBP", {"TT": tt, "EE": ee, "BB": bb, "ET": te, "PP": pp, "PT": pt, "PE": pe})
+    _, spectra, (pp, pt, pe) = cosmology.spectra(lmax)
+    tt, ee, bb, te = spectra
+    alm = _correlated(seed, index, "TEBP", {"TT": tt, "EE": ee, "BB": bb, "ET": te, "PP": pp, "PT": pt, "PE": pe})
+    if fnl:
+        alm[:2] += fnl * local_part(alm[:2], spectra, cosmology, fnl_lmax or lmax)
+    return alm
 
 
-def draw_lensed(seed: int, index: int | str, cosmology: Cosmology, lmax: int, fields: int) -> np.ndarray:
+def draw_lensed(
+    seed: int, index: int | str, cosmology: Cosmology, lmax: int, fields: int, fnl: float = 0.0
+) -> np.ndarray:
     """The sky of `draw_unlensed`, deflected by its potential."""
-    alm = draw_unlensed(seed, index, cosmology, min(LMAX, max(_LEAST_SOURCE_LMAX, lmax + _SOURCE_MARGIN)))
+    source_lmax = min(LMAX, max(_LEAST_SOURCE_LMAX, lmax + _SOURCE_MARGIN))
+    alm = draw_unlensed(seed, index, cosmology, source_lmax, fnl, lmax)
     return lensed(alm[:fields], alm[3], lmax)
 
 

@@ -71,6 +71,8 @@ class Simulation(Options):
     beam_scale: float = Field(1.0, gt=0)
     cmb: Literal["gaussian", "lensed"] = "gaussian"
     cosmology: Cosmology = Cosmology()
+    fnl: float = Field(0.0, ge=-1e4, le=1e4)
+    ensemble_fnl: float = Field(0.0, ge=-1e4, le=1e4)
     foregrounds: Annotated[tuple[Annotated[str, AfterValidator(_foreground)], ...], Listed] | None = None
     pysm: Annotated[tuple[Annotated[str, AfterValidator(check_model)], ...], Listed] = ()
     dust: Literal["two_greybodies", "one_greybody"] = "two_greybodies"
@@ -167,9 +169,7 @@ class Simulation(Options):
         if self.cmb != "lensed":
             raise InputError("a Gaussian CMB has no lensing potential: set cmb: lensed")
         numbers: Sequence[int | str] = [_FIDUCIAL] if realizations is None else [int(n) for n in realizations]
-        alm = _drawn(
-            partial(draw_unlensed, self.seed, cosmology=self.cosmology, lmax=lmax), batches(numbers, 1), 4, lmax
-        )
+        alm = self._drawn(draw_unlensed, batches(numbers, 1), 4, lmax)
         variables = {
             "unlensed": (("realization", "field", "lm"), alm[:, :3]),
             "potential": (("realization", "lm"), alm[:, 3]),
@@ -200,9 +200,14 @@ class Simulation(Options):
 
     def _cmb(self, groups: Sequence[Sequence[int | str]], lmax: int, fields: int) -> da.Array:
         draw = draw_lensed if self.cmb == "lensed" else draw_gaussian
-        return _drawn(
-            partial(draw, self.seed, cosmology=self.cosmology, lmax=lmax, fields=fields), groups, fields, lmax
-        )
+        return self._drawn(draw, groups, fields, lmax, fields=fields)
+
+    def _drawn(self, kind: Any, groups: Sequence[Sequence[int | str]], rows: int, lmax: int, **more: int) -> da.Array:
+        fnl = self.fnl if groups[0][0] == _FIDUCIAL else self.ensemble_fnl
+        draw = partial(kind, self.seed, cosmology=self.cosmology, lmax=lmax, fnl=fnl, **more)
+        chunks = (tuple(map(len, groups)), (rows,), (alm_size(lmax),))
+        name = f"cmb-{tokenize(kind, repr((draw.args, draw.keywords, groups)))}"
+        return from_blocks(partial(_draw_each, draw), lambda i, *_: groups[i], chunks, np.complex64, name)
 
     def _signals(
         self, names: Sequence[str], seeing: Sequence[Observer], templates: xr.DataTree | None
@@ -237,12 +242,6 @@ class Simulation(Options):
 
 def _lmax(seeing: Sequence[Observer]) -> int:
     return min(LMAX, 3 * max(one.nside for one in seeing) - 1)
-
-
-def _drawn(draw: partial, groups: Sequence[Sequence[int | str]], rows: int, lmax: int) -> da.Array:
-    chunks = (tuple(map(len, groups)), (rows,), (alm_size(lmax),))
-    name = f"cmb-{tokenize(draw.func, repr((draw.args, draw.keywords, groups)))}"
-    return from_blocks(partial(_draw_each, draw), lambda i, *_: groups[i], chunks, np.complex64, name)
 
 
 def _draw_each(draw: partial, numbers: Sequence[int | str]) -> np.ndarray:

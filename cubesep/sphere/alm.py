@@ -83,6 +83,18 @@ def _add_products(total: np.ndarray, alm: np.ndarray, other: np.ndarray) -> None
         start += out.size
 
 
+def inner_product(alm: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """The integral over the sphere of the product of two fields (..., lm)."""
+    products, m_zero = (alm * np.conj(other)).real, slice(lmax_of(alm.shape[-1]) + 1)
+    return 2 * products.sum(axis=-1, dtype=float) - products[..., m_zero].sum(axis=-1, dtype=float)
+
+
+def mixed(matrix: np.ndarray, alm: np.ndarray) -> np.ndarray:
+    """Σ `matrix[row, field, ℓ] * alm[field, ℓm]`, as (row, lm)."""
+    rows = np.broadcast_to(alm[:, None], (len(alm), len(matrix), alm.shape[-1]))
+    return filtered_sum(list(rows), list(matrix.swapaxes(0, 1)), matrix.shape[-1] - 1)
+
+
 def white_alm(rng: np.random.Generator, lmax: int) -> np.ndarray:
     """Gaussian coefficients with C_ℓ = 1. A higher `lmax` leaves the lower multipoles as they were."""
     by_ell = rng.standard_normal(2 * alm_size(lmax), np.float32).view(np.complex64)

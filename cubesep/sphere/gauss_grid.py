@@ -69,3 +69,8 @@ def gauss_grid(lmax: int) -> GaussGrid:
     """The smallest grid that integrates the product of two fields with band limit `lmax`."""
     nphi = ducc0.fft.good_size(2 * lmax + 1, True)
     return GaussGrid(ducc0.misc.GL_thetas(lmax + 1), ducc0.misc.GL_weights(lmax + 1, nphi), nphi)
+
+
+def cubic_grid(lmax: int) -> GaussGrid:
+    """The smallest grid that integrates the product of three fields with band limit `lmax`."""
+    return gauss_grid((3 * lmax + 1) // 2)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib.resources import files
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from pydantic import Field
@@ -15,7 +17,7 @@ from cubesep.options import Options
 from cubesep.sphere.windows import cut_or_padded
 
 LMAX = 6143
-camb_lock = threading.Lock()  # CAMB keeps global state
+camb_lock = threading.RLock()  # CAMB keeps global state
 
 
 class Spectra(NamedTuple):
@@ -57,17 +59,25 @@ def _tabulated() -> np.ndarray:
         return np.load(file)
 
 
-@cache
-def camb_table(cosmology: Cosmology) -> np.ndarray:
-    """Rows of lensed and unlensed scalar spectra, of tensor spectra for r = 1, and of the potential's."""
+@contextmanager
+def running_camb() -> Iterator[Any]:
+    """The `camb` module, for one thread at a time."""
     import camb
 
     try:
+        with camb_lock:
+            yield camb
+    except (camb.CAMBError, ValueError) as error:
+        raise InputError(f"cosmology: CAMB cannot compute these parameters ({error}); change them") from None
+
+
+@cache
+def camb_table(cosmology: Cosmology) -> np.ndarray:
+    """Rows of lensed and unlensed scalar spectra, of tensor spectra for r = 1, and of the potential's."""
+    with running_camb() as camb:
         accuracy = {"lmax": LMAX + 1000, "lens_potential_accuracy": 4, "max_l_tensor": 1500, "max_eta_k_tensor": 3000}
         settings = cosmology.model_dump() | {"r": 1, "nt": 0, "WantTensors": True}
         results = camb.get_results(camb.set_params(**settings, **accuracy))
-    except (camb.CAMBError, ValueError) as error:
-        raise InputError(f"cosmology: CAMB cannot compute these parameters ({error}); change them") from None
     kinds = ("lensed_scalar", "unlensed_scalar", "tensor", "lens_potential")
     spectra = results.get_cmb_power_spectra(lmax=LMAX, spectra=kinds, CMB_unit="muK", raw_cl=True)
     return np.concatenate([spectra[kind].T for kind in kinds]).astype(np.float32, order="C")
