@@ -22,7 +22,8 @@ def is_footprint(observed: np.ndarray) -> bool:
 class Inpainter:
     """A linear fill of the pixels outside a mask: inward from each hole's edge, then by diffusion."""
 
-    def __init__(self, kept: np.ndarray) -> None:
+    def __init__(self, kept: np.ndarray, sweeps: int = _SWEEPS) -> None:
+        self._sweeps = sweeps
         holes = np.flatnonzero(~kept)
         neighbours = ring_base(nside_of(kept.size)).neighbors(holes)
         neighbours = np.where(neighbours < 0, neighbours.max(axis=1, keepdims=True), neighbours)
@@ -39,7 +40,7 @@ class Inpainter:
         """Change maps (..., cell) in place."""
         for index in np.ndindex(maps.shape[:-1]) if self._order.size else ():
             values = maps[index][self._pixels].astype(np.float64)
-            _diffuse(values, self._neighbours, self._depth, self._order)
+            _diffuse(values, self._neighbours, self._depth, self._order, self._sweeps)
             maps[index][self._pixels[: self._order.size]] = values[: self._order.size]
 
 
@@ -60,16 +61,17 @@ def _depths(neighbours: np.ndarray, size: int) -> np.ndarray:
 
 
 @numba.njit(nogil=True, cache=True)
-def _diffuse(values: np.ndarray, neighbours: np.ndarray, depth: np.ndarray, order: np.ndarray) -> None:
+def _diffuse(values: np.ndarray, neighbours: np.ndarray, depth: np.ndarray, order: np.ndarray, sweeps: int) -> None:
     for hole in order:
         total, count = 0.0, 0
         for k in range(8):
             if depth[neighbours[hole, k]] < depth[hole]:
                 total, count = total + values[neighbours[hole, k]], count + 1
         values[hole] = total / max(count, 1)
-    for _ in range(_SWEEPS):
+    for _ in range(sweeps):
         for hole in range(len(neighbours)):
-            total = 0.0
-            for k in range(8):
-                total += values[neighbours[hole, k]]
-            values[hole] += _OVER_RELAXATION * (total / 8 - values[hole])
+            # The pixel just updated is the second or the sixth, and the sum waits for it: so those two come last.
+            total = values[hole] * (8 / _OVER_RELAXATION - 8)
+            for k in (0, 2, 3, 4, 6, 7, 5, 1):
+                total += values[np.uint32(neighbours[hole, k])]
+            values[hole] = total * (_OVER_RELAXATION / 8)
