@@ -36,6 +36,8 @@ benchmarks: $(VENV)/.peers $(NAMASTER_PYTHON)
 	$(BIN)/python -m benchmarks.n_point
 	$(BIN)/python -m benchmarks.spectra $(NAMASTER_PYTHON)
 	$(BIN)/python -m benchmarks.parameters
+	$(BIN)/python -m benchmarks.fnl
+	$(BIN)/python -m benchmarks.lensing
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

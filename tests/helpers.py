@@ -27,6 +27,13 @@ def rms(values):
     return float(np.sqrt(np.mean(np.square(values, dtype=float))))
 
 
+def is_near(members, expected):
+    """Whether the mean is within three of its standard errors."""
+    mean, error = np.mean(members, axis=0), np.std(members, axis=0, ddof=1) / np.sqrt(len(members))
+    print(f"mean {np.round(mean, 3).tolist()} ± {np.round(error, 3).tolist()}")
+    return (np.abs(mean - expected) < 3 * error).all()
+
+
 def high_latitude(nside):
     return np.abs(hp.pix2vec(nside, np.arange(12 * nside**2))[2]) > np.sin(np.radians(20))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +13,8 @@ from dask._task_spec import convert_legacy_graph, cull
 from dask.blockwise import optimize_blockwise
 from dask.highlevelgraph import HighLevelGraph, Layer
 from dask.task_spec import Alias, GraphNode
+
+from cubesep.cube.lazy import batches, map_rows, task
 
 
 def self_contained(array: da.Array) -> da.Array:
@@ -24,6 +26,32 @@ def self_contained(array: da.Array) -> da.Array:
         return array
     layer = _SelfContained(array)
     return da.Array(HighLevelGraph({layer.name: layer}, {layer.name: set()}), layer.name, array.chunks, meta=array)
+
+
+def summed_and_listed(function: Callable[..., tuple[Any, Any]], maps: da.Array, *shared: Any) -> Any:
+    """One pass in which `function(sky, *shared)` gives a large array to sum over the ensemble, and a small one to keep.
+
+    The delayed result is the sum, and the list of the small ones.
+    """
+    # The blocks are tallies and not arrays. As blocks they fuse with their reads, which would otherwise run far ahead.
+    tallies = self_contained(map_rows(_tally, (1, 1), float, maps, *shared, of=function))
+    # Dask follows a chain in order, whereas it takes a tree's branches at random and holds their sums.
+    total, *rest = tallies.to_delayed(optimize_graph=False).ravel()
+    for group in batches(rest, 4):
+        total = task(_merged, [total, *group])
+    return total
+
+
+def _tally(skies: np.ndarray, *shared: Any, of: Callable[..., tuple[Any, Any]]) -> Any:
+    return _merged((large, [small]) for large, small in (of(sky, *shared) for sky in skies))
+
+
+def _merged(parts: Iterable[tuple[Any, list[Any]]]) -> tuple[Any, list[Any]]:
+    total = 0
+    listed: list[Any] = []
+    for large, small in parts:
+        total, listed = total + large, listed + small
+    return total, listed
 
 
 class _SelfContained(Layer):

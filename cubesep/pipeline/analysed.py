@@ -109,7 +109,10 @@ def _separate(
         rescaled = tested[f"mc_{kind}"].derived(f"rescaled_{kind}", label, "rescale", scaling, settings, *measured)
         tested[f"mc_{kind}"] = rescaled if recipe.output.store_ensembles else rescaled.unstored()
         products.append(rescaled)
-    return products + [analysed(one, "analyse") for one in analyses if not isinstance(one, Mismatch)]
+    for one in (one for one in analyses if not isinstance(one, Mismatch)):
+        products.append(result := analysed(one, "analyse"))
+        products += [result.derived(kind, label, "extract", make, None) for kind, make in one.by_products().items()]
+    return products
 
 
 def _rescaled(kind: str, factor: Any, ensemble: xr.Dataset, *measured: xr.Dataset) -> xr.Dataset:

@@ -22,7 +22,7 @@ from cubesep.store.store import Store
 # A method that borrows another's product is fitted after it, in "refit".
 STAGES = (
     "sky", "simulate", "fit", "clean", "refit", "reclean", "halves", "mask", "compare",
-    "ensembles", "propagate", "downgrade", "modes", "match", "rescale", "analyse", "parameters",
+    "ensembles", "propagate", "downgrade", "modes", "match", "rescale", "analyse", "extract", "parameters",
 )  # fmt: skip
 
 

@@ -262,6 +262,8 @@ class Recipe(Inputs):
             raise unknown_name("analysis", name, ANALYSES)
         files = set(AnalysisFiles.model_fields) & set(ANALYSES[name].wants)
         options = {key: value for key, value in self.analyses[name].items() if key not in files}
+        if "cosmology" in ANALYSES[name].model_fields:
+            options.setdefault("cosmology", self.cosmology)
         return ANALYSES[name].parse(options, "", f"analyses.{name}")
 
     def analysis_files(self, name: str) -> AnalysisFiles:

@@ -87,6 +87,19 @@ def plot_maps(cube: xr.Dataset, *, split: str = "full") -> Figure:
     return figure
 
 
+def plot_lensing_b(result: xr.Dataset) -> Figure:
+    """The band powers of `lensing_b` beside the model's (Fig. 19)."""
+    bands = (1e6 * result[["cl", "cl_sigma", "cl_model"]]).compute()
+    figure = Figure(figsize=(6, 3.6), layout="constrained")
+    panel = figure.subplots(subplot_kw={"xlabel": "multipole ℓ", "ylabel": "lensing $C_ℓ^{BB}$, 10⁻⁶ µK²"})
+    edges = np.append(bands["ell_min"], bands["ell_max"][-1] + 1)
+    panel.stairs(bands["cl_model"], edges, baseline=None, color="black", label="model")
+    panel.errorbar(bands["ell"], bands["cl"], bands["cl_sigma"], fmt="o", label="template × observed B")
+    panel.axhline(0, color="grey", linewidth=0.5)
+    panel.legend()
+    return figure
+
+
 def mollweide(nside: int) -> tuple[np.ndarray, np.ndarray]:
     """The pixel under each point of the image, and whether that point is on the sky. Longitude rises to the left."""
     y, x = (np.mgrid[:_IMAGE_ROWS, : 2 * _IMAGE_ROWS] + 0.5) / _IMAGE_ROWS

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
 import dask.array as da
@@ -32,6 +32,10 @@ class Analysis(Options, ABC):
     def run(self, *products: Any, mask: Any = None) -> xr.Dataset:
         """The lazy result. `mask` is one HEALPix map, or a mapping with one for T and one for P."""
 
+    def by_products(self) -> dict[str, Callable[[xr.Dataset], xr.Dataset]]:
+        """The other products `<kind>_<method>` that a run makes of the result, by their kind."""
+        return {}
+
     def summary(self, result: xr.Dataset) -> str:
         """What a run says of the computed result, if anything."""
         return ""
@@ -56,6 +60,8 @@ def paired_maps(
 
     With no `mc_noise`, `mc_cmb` is the whole simulation.
     """
+    if mc_cmb is None:
+        raise InputError(f"{analysis} needs an ensemble: give mc_cmb, and mc_noise unless that holds the noise too")
     check_alike(cmb, mc_cmb=mc_cmb, **({} if mc_noise is None else {"mc_noise": mc_noise}))
     cubes = [cmb, mc_cmb, *([] if mc_noise is None else [paired_noise(mc_cmb, mc_noise)])]
     check_size(analysis, mc_cmb)

@@ -92,5 +92,7 @@ methods:                        # each is more accurate with its defaults: write
 #   templates: {channels: [857, 030-044], nside: 256, fwhm_arcmin: 60}
 #   spectra: {lmax: 2500}       # with `noise: hm`, as in the paper, once `maps` has hm1 and hm2
 #   parameters: {lmin: 50, lmax_tt: [1000, 1500, 2000], lmax_ee: [1000, 1500], tau: 0.07, tau_sigma: 0.006}
+#   fnl: {lmax: 2000}
+#   lensing_b: {bins: 8, apodization_deg: 3}
 #   common_mask: {t_scatter: 10, p_scatter: 4}
 #   comparison: {nsides: [1024, 64], nside: 128, fwhm_arcmin: 80}

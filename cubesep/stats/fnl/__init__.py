@@ -1,0 +1,1 @@
+"""Primordial non-Gaussianity and the ISW-lensing bispectrum."""

@@ -1,0 +1,1 @@
+"""The lensing potential, and the B modes that it makes."""
