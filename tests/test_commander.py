@@ -172,7 +172,9 @@ def test_a_matching_sky_has_the_expected_chi2_and_indices(sampled):
 @pytest.mark.validation
 def test_chains_cover_the_cmb_over_many_skies():
     skies = {seed: sampling_solution(seed).product("samples", matching_sky(seed)[1]) for seed in range(100, 112)}
-    assert np.mean([cmb_coverage(samples, seed) for seed, samples in skies.items()]) == pytest.approx(0.68, abs=0.05)
+    covered = np.mean([cmb_coverage(samples, seed) for seed, samples in skies.items()])
+    print(f"covered {covered:.3f}")
+    assert covered == pytest.approx(0.68, abs=0.05)
 
 
 def test_chains_cover_the_cmb_and_its_spectrum(sampled):

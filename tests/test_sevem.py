@@ -89,6 +89,7 @@ def detection_rates(simulation, names):
 def test_sources_of_7_sigma_are_found_and_few_detections_are_false(nside):
     simulation = cubesep.Simulation(nside=nside, beam_scale=max(1, 256 / nside), seed=31, polarization=False, splits=[])
     found, false = detection_rates(simulation, list(cubesep.preset("planck2015")))
+    print(f"found {found:.3f}, false {false:.3f}")
     assert found >= 0.95
     assert false < 0.05
 

@@ -245,6 +245,19 @@ def test_each_band_of_a_large_ensemble_is_unbiased_and_has_the_right_error(optio
 
 
 @pytest.mark.validation
+def test_the_lowest_band_has_the_error_of_other_skies():
+    cmb, *ensembles = cubes(1500, 32, (80, 1, 1), seed=3)
+    own, other = (
+        PowerSpectra(edges=[20, 40]).run(cmb, *(one.isel(realization=part) for one in ensembles)).compute()
+        for part in (slice(750), slice(750, None))
+    )
+    errors = (own["sigma"] / other["ensemble"].std("realization")).values[:, 0]
+    print(f"σ over the scatter of other skies {errors.round(2)}")
+    assert np.abs(errors - 1).max() < 0.1
+    assert np.allclose(np.einsum("sbsb->sb", own["covariance"]), own["sigma"] ** 2)
+
+
+@pytest.mark.validation
 @pytest.mark.skipif("NAMASTER_PYTHON" not in os.environ, reason="set NAMASTER_PYTHON to a Python that has NaMaster")
 @pytest.mark.parametrize("nside", [128, 512])
 def test_decoupled_spectra_are_namasters(nside):

@@ -21,13 +21,14 @@ from cubesep.sphere.windows import last_above
 from cubesep.stats.base import Analysis, check_alike, component_maps
 from cubesep.stats.spectra.bands import BAND, BAND_BY_BAND, NOISE_INCLUDED, WINDOW, band_dataset
 from cubesep.stats.spectra.coupling import Coupling
-from cubesep.stats.spectra.estimate import estimated
+from cubesep.stats.spectra.estimate import estimated, with_measured_errors
 from cubesep.stats.spectra.estimators import band_powers, master
 from cubesep.stats.spectra.masked_maps import MaskedMaps
 from cubesep.stats.spectra.pseudo import SPECTRA, MaskedSky, pairs_of_fields, pixel_weights
 from cubesep.theory.spectra import LMAX
 
 _DEFAULT_BEAM, _FAINTEST_BEAM = 0.05, 1e-4
+_ENOUGH_FOR_ERRORS = 100
 _TAPER_ARCMIN_TIMES_LMAX = 3 * 180 * 60  # three half-wavelengths at ℓmax
 _PURE_TAPER_ARCMIN = 600
 
@@ -121,6 +122,9 @@ class PowerSpectra(Analysis):
             members = powers(estimator, masked.simulated(mc_cmb, mc_noise, source), mean_noise)
             variables["ensemble"] = (("realization", *band), self_contained(members).rechunk(-1))
             coords["realization"] = mc_cmb["realization"].values
+            if mc_noise is not None and mc_cmb.sizes["realization"] >= _ENOUGH_FOR_ERRORS:
+                errors = task(with_measured_errors, found, whole_block(variables["ensemble"][1]), edges)
+                variables |= lazy_variables(errors, sizes, sigma=(BAND, float), covariance=(BAND_BY_BAND, float))
         if components:
             maps = {name: component_maps(cmb, name, cube, stokes) for name, cube in components.items()}
             variables["residual"] = (

@@ -13,6 +13,7 @@ from cubesep.stats.spectra.estimators import band_powers, xfaster
 from cubesep.stats.spectra.pseudo import MaskedSky
 from cubesep.theory.spectra import Cosmology
 
+_ANALYTIC_FROM_ELL = 20
 _WELL_RESOLVED = 0.3  # the beam down to which a smoothed noise map has independent modes
 
 
@@ -52,3 +53,10 @@ def estimated(
         "covariance": covariance,
         "windows": coupling.windows(estimator),
     }
+
+
+def with_measured_errors(found: dict[str, Any], ensemble: np.ndarray, edges: np.ndarray) -> dict[str, np.ndarray]:
+    """The lowest bands take the ensemble's scatter: their spectra change too fast for the analytic covariance."""
+    measured = (edges[:-1] < _ANALYTIC_FROM_ELL) & (found["sigma"] > 0)
+    factor = np.divide(ensemble.std(axis=0, ddof=1), found["sigma"], out=np.ones(measured.shape), where=measured)
+    return {"sigma": found["sigma"] * factor, "covariance": found["covariance"] * np.multiply.outer(factor, factor)}
