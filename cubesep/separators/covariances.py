@@ -14,6 +14,8 @@ from cubesep.sphere.healpix import analyse, nside_of, synthesize
 from cubesep.sphere.resample import pixel_means
 from cubesep.sphere.windows import cut_or_padded, gaussian_beam, ratio, sigma_radians
 
+FAINTEST_MASKED_BEAM = 0.02  # of the sharpest: beyond, a channel is all noise, which a mask would spread to lower ℓ
+_BRIGHTNESS_ARCMIN = 120
 _FINEST_MASK_NSIDE = 256
 _APODIZATION_ARCMIN = 120
 _FADING_ARCMIN = 300
@@ -25,16 +27,16 @@ def fwhm_within(lmax: int) -> float:
     return 4 / lmax / sigma_radians(1)
 
 
-def fainter_share(alms: Sequence[np.ndarray], deconvolution: Sequence[np.ndarray], fwhm_arcmin: float) -> np.ndarray:
+def fainter_share(alms: Sequence[np.ndarray], deconvolution: Sequence[np.ndarray]) -> np.ndarray:
     """For each pixel, the share of the sky whose foregrounds are fainter, from harmonics of T, or of E and B.
 
     Channels come in order of frequency. The two at each end trace synchrotron and dust, in a difference with no CMB.
     """
     shares = []
-    nside = min(_FINEST_MASK_NSIDE, 1 << int(2 / sigma_radians(fwhm_arcmin)).bit_length())
+    nside = min(_FINEST_MASK_NSIDE, 1 << int(2 / sigma_radians(_BRIGHTNESS_ARCMIN)).bit_length())
     for pair in ((0, 1), (-1, -2)):
         lmax = min(2 * nside, *(deconvolution[c].shape[1] - 1 for c in pair))
-        beam = gaussian_beam(max(fwhm_arcmin, fwhm_within(lmax)), lmax)[0] * (np.arange(lmax + 1) >= 2)
+        beam = gaussian_beam(max(_BRIGHTNESS_ARCMIN, fwhm_within(lmax)), lmax)[0] * (np.arange(lmax + 1) >= 2)
         first, second = (filtered(alms[c], beam * deconvolution[c][:, : lmax + 1]) for c in pair)
         maps = synthesize(first - second, nside)
         shares.append(ranks(((maps - np.median(maps, axis=1, keepdims=True)) ** 2).sum(axis=0)))

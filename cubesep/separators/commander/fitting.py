@@ -34,7 +34,6 @@ from cubesep.sphere.windows import ratio
 _SAMPLED_PIXELS = 40_000
 _LARGEST_CHI2_RATIO = 1.03
 _SAMPLED_SHARE = 0.75
-_BRIGHTNESS_ARCMIN = 120
 
 
 class LadderFit:
@@ -81,7 +80,7 @@ class LadderFit:
         setting = graph.unchosen(self._variances[-1], self._pattern, *fitted)
         if is_first:
             deconvolution = [ratio(window, level.transfer) for window in graph.windows]
-            self._share = task(fainter_share, graph.alms, deconvolution, _BRIGHTNESS_ARCMIN)
+            self._share = task(fainter_share, graph.alms, deconvolution)
         sample = self._sample(graph, noise, _SAMPLED_SHARE)
         given = level.options.components or (is_first and (options.p.components if graph.group else options.components))
         if graph.group:

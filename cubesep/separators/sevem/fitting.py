@@ -21,7 +21,6 @@ from cubesep.sphere.healpix import npix_of
 from cubesep.sphere.resample import eroded, pixel_means
 from cubesep.sphere.windows import cosine_rise, cut_or_padded, gaussian_beam, ratio
 
-_BRIGHTNESS_ARCMIN = 120
 _MODES_PER_BIN = (10_000, 2000)  # the CMB is far above the residuals in T, so chance correlations cost more
 
 
@@ -50,7 +49,7 @@ class Group:
         resolutions = unfitted["resolution"].isel(mask_field=group).sel(cleaned=scheme.cleaned).values
         start = _unfitted(scheme, list(self._kept), windows, resolutions)
 
-        share = task(fainter_share, self._alms, windows, _BRIGHTNESS_ARCMIN)
+        share = task(fainter_share, self._alms, windows)
         fit_masks = task(masks.fit_masks, share, options.masked_share, list(self._kept.values()), own_weight, lmax)
         weights = task(sky_weights, share, None, own_weight, lmax)
         common = flattening(windows, lmax)

@@ -24,6 +24,7 @@ from cubesep.separators.base import (
     observed_pixels,
     with_mask,
 )
+from cubesep.separators.covariances import FAINTEST_MASKED_BEAM
 from cubesep.separators.distinct import after, checked_distinct
 from cubesep.separators.resolution import Resolution, channel_reach
 from cubesep.separators.sevem import fitting, sources
@@ -34,7 +35,6 @@ from cubesep.separators.solution import Cubes, Solution, fitted_key, full_maps, 
 from cubesep.sphere.healpix import npix_of
 from cubesep.sphere.windows import last_above
 
-_FAINTEST_RELATIVE_BEAM = 0.02  # beyond this a channel is all noise, which a mask would spread to lower ℓ
 _FAINTEST_FOR_SOURCES = 1e-3
 _RINGING_SHARE = 0.01
 _LONGEST_CATALOG = 100_000
@@ -173,7 +173,7 @@ def _layout(cubes: Cubes, schemes: Sequence[Scheme], resolution: Resolution, fie
     serves = np.zeros((fields, len(cleaned), len(templates)), bool)
     for group, (scheme, rows) in enumerate(zip(schemes, ROWS, strict=False)):
         held = {name: cube for name, cube in cubes.items() if name in scheme.channels}
-        limits = np.minimum(channel_reach(held, group, _FAINTEST_RELATIVE_BEAM), resolution.lmax)
+        limits = np.minimum(channel_reach(held, group, FAINTEST_MASKED_BEAM), resolution.lmax)
         limits = dict(zip(held, limits, strict=True))
         utmost = dict(zip(held, np.minimum(channel_reach(held, group), resolution.lmax), strict=True))
         sharpest = max(scheme.combined, key=lambda name: (utmost[name], limits[name]))

@@ -18,7 +18,15 @@ from cubesep.errors import InputError
 from cubesep.options import Options
 from cubesep.separators.base import Separator, check_known, cleaned_noise, fit_weight, observed_pixels, with_mask
 from cubesep.separators.confidence import Confidence, confidence_masks
-from cubesep.separators.covariances import cross_spectra, fainter_share, flattening, masked, share_of_modes, sky_weights
+from cubesep.separators.covariances import (
+    FAINTEST_MASKED_BEAM,
+    cross_spectra,
+    fainter_share,
+    flattening,
+    masked,
+    share_of_modes,
+    sky_weights,
+)
 from cubesep.separators.distinct import checked_distinct
 from cubesep.separators.resolution import Resolution, channel_reach, cmb_channels
 from cubesep.separators.smica import preparation, steps
@@ -31,10 +39,8 @@ from cubesep.sphere.bins import bin_edges
 from cubesep.sphere.detection import find_sources
 from cubesep.sphere.windows import ratio
 
-_FAINTEST_RELATIVE_BEAM = 0.02  # beyond this a channel is all noise, which a mask would spread to lower ℓ
 _MODES_PER_BIN = 800
 _MODES_PER_ROW = 8
-_BRIGHTNESS_ARCMIN = 120
 _STEPS = ("calibration", "foregrounds", "spectra")
 _VARIABLES = {
     "weights": ("field input_field channel ell", float),
@@ -159,7 +165,7 @@ class SMICA(Separator):
         if (lmax + 1) ** 2 < least:
             raise InputError(f"smica needs ℓmax ≥ {math.isqrt(least)} for {len(cubes)} channels, but has {lmax}")
         edges = bin_edges(lmax, max(least, min(_MODES_PER_BIN, lmax**2 // 10)), 0.2)
-        reach = np.minimum([channel_reach(cubes, field, _FAINTEST_RELATIVE_BEAM) for field in range(fields)], lmax)
+        reach = np.minimum([channel_reach(cubes, field, FAINTEST_MASKED_BEAM) for field in range(fields)], lmax)
         for field, row in enumerate(reach):
             utmost = np.minimum(channel_reach(cubes, field), lmax)
             sharpest = np.lexsort((row, utmost))[-2:]
@@ -230,7 +236,7 @@ class _Group:
         self.alms = [task(_rows, alms[c], rows, distinct) for c in np.flatnonzero(self.members).tolist()]
         self.deconvolution = [deconvolution[c][rows, : reach[c] + 1] for c in np.flatnonzero(self.members).tolist()]
         self.window, self._own_weight = flattening(self.deconvolution, edges[-1] - 1), own_weight
-        self.share = task(fainter_share, self.alms, self.deconvolution, _BRIGHTNESS_ARCMIN)
+        self.share = task(fainter_share, self.alms, self.deconvolution)
 
     def data(self, fraction: float | None) -> Any:
         weights = task(sky_weights, self.share, fraction, self._own_weight, self.window.size - 1)
