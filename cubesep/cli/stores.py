@@ -1,78 +1,15 @@
-"""The command line. Each command imports what it needs, so that --help is quick."""
+"""The commands that read or tend a store."""
 
 from __future__ import annotations
 
-import logging
-import re
-from importlib.resources import files
 from typing import Any
 
 import click
 
-from cubesep.errors import CubesepError, DamagedProduct, InputError, unknown_name
+from cubesep.errors import DamagedProduct, InputError
 
 
-class _Commands(click.Group):
-    def invoke(self, ctx: click.Context) -> Any:
-        try:
-            return super().invoke(ctx)
-        except CubesepError as error:
-            raise click.ClickException(" ".join(str(error).splitlines())) from None
-
-
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="cubesep")
-def main() -> None:
-    """CMB component separation on Zarr cubes and Dask clusters."""
-    logging.disable(logging.ERROR)  # libraries log the same faults that end a command with one line
-
-
-@main.command()
-@click.argument("store", default="cubesep-demo")
-def demo(store: str) -> None:
-    """Simulate a small sky and run the main job on it."""
-    from cubesep.demo import demo
-
-    click.echo(demo(store))
-
-
-@main.command()
-@click.argument("preset", default="default")
-def init(preset: str) -> None:
-    """Print a commented recipe to start from. Those of planck2015 and wmap9 read the archives' files."""
-    from cubesep.instrument.presets import PRESETS
-
-    if preset not in ("default", *PRESETS):
-        raise unknown_name("preset", preset, PRESETS)
-    folder = files("cubesep.pipeline") / "recipes"
-    own = folder / f"{preset}.yaml"
-    if own.is_file():
-        click.echo(own.read_text(encoding="utf-8"), nl=False)
-    else:
-        general = (folder / "default.yaml").read_text(encoding="utf-8")
-        click.echo(re.sub(r"(?m)^instrument: .*$", f"instrument: {preset}", general), nl=False)
-
-
-@main.command()
-@click.argument("recipe")
-@click.option("--store", metavar="URL", help="A folder or s3://bucket/prefix, in place of the recipe's.")
-@click.option("--scheduler", metavar="ADDRESS", help="A Dask scheduler. Without one, a local cluster starts.")
-@click.option("--workers", type=click.IntRange(1), metavar="N", help="Local processes; one per core by default.")
-@click.option("--realizations", metavar="A:B", help="Only the realizations from A up to, but without, B.")
-@click.option(
-    "--dry-run", is_flag=True, help="List what would be computed and reused, and the storage and memory needed."
-)
-def run(recipe: str, realizations: str | None, dry_run: bool, store: str | None, **cluster: Any) -> None:
-    """Compute whatever the store lacks of a recipe."""
-    from cubesep.pipeline.run import describe, make_plan, run
-
-    if dry_run:
-        click.echo(describe(make_plan(recipe, store=store, realizations=realizations)))
-    else:
-        run(recipe, store=store, realizations=realizations, **cluster)
-
-
-@main.command()
+@click.command()
 @click.argument("store")
 @click.argument("filters", nargs=-1, metavar="[KEY=VALUE]...")
 def catalog(store: str, filters: tuple[str, ...]) -> None:
@@ -89,7 +26,7 @@ def catalog(store: str, filters: tuple[str, ...]) -> None:
     click.echo(repr(found) if found else "No product matches.")
 
 
-@main.command()
+@click.command()
 @click.argument("store")
 @click.argument("run", required=False)
 def recipe(store: str, run: str | None) -> None:
@@ -99,7 +36,7 @@ def recipe(store: str, run: str | None) -> None:
     click.echo(open_catalog(store, run=run).recipe(), nl=False)
 
 
-@main.command()
+@click.command()
 @click.argument("store")
 @click.argument("product")
 @click.argument("file", metavar="FILE.fits")
@@ -119,7 +56,7 @@ def export(store: str, product: str, file: str, **choice: Any) -> None:
     click.echo(f"Wrote {file}")
 
 
-@main.command()
+@click.command()
 @click.argument("store")
 @click.option(
     "--forget-damaged", is_flag=True, help="Unlist damaged products, so that the next run recomputes their bad chunks."
@@ -143,3 +80,6 @@ def verify(store: str, forget_damaged: bool) -> None:
         opened.publish()
     fix = "run the recipe again to repair them" if forget_damaged else "add --forget-damaged, then run the recipe again"
     raise DamagedProduct(f"{len(damaged)} of {len(faults)} stored parts are damaged: {fix}")
+
+
+COMMANDS = (catalog, recipe, export, verify)
