@@ -25,7 +25,7 @@ def as_list(value: Any) -> Any:
     """People write one item bare, and several with commas but no brackets."""
     if isinstance(value, str):
         return [item.strip() for item in value.split(",")]
-    return [value] if isinstance(value, int) else value
+    return [value] if isinstance(value, int | float) else value
 
 
 def _as_named_options(value: Any) -> Any:

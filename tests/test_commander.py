@@ -10,11 +10,11 @@ import cubesep
 from cubesep.cube.schema import channels_of
 from cubesep.errors import InputError
 from cubesep.instrument.units import rj_per_cmb
-from cubesep.separators.commander.components import Component, resolved
 from cubesep.separators.commander.ladder import LevelOptions, ladder
 from cubesep.separators.commander.model import build_model, to_physical
 from cubesep.separators.commander.pixels import maximize, signal
 from cubesep.separators.commander.sweeps import sweep_pixels
+from cubesep.separators.components import Component, resolved
 from cubesep.separators.resolution import Resolution
 from cubesep.sky.emitters import SkyModel
 from cubesep.sky.galactic import Galaxy

@@ -12,8 +12,8 @@ from cubesep import NILC, Channel, Simulation
 from cubesep.errors import InputError
 from cubesep.formats.tables import TableFile, read_beam
 from cubesep.separators.confidence import Confidence, confidence_masks, local_power
+from cubesep.separators.least_variance import least_variance_of
 from cubesep.separators.nilc.cells import add_weighted, cell_centres, cell_sums
-from cubesep.separators.nilc.weights import ilc_weights
 from cubesep.sphere.gauss_grid import gauss_grid
 from cubesep.sphere.healpix import analyse, synthesize
 from cubesep.sphere.windows import gaussian_beam
@@ -53,7 +53,7 @@ def test_weights_give_the_least_variance_at_unit_response(seed, count):
     covariance = np.cov(np.random.default_rng(seed).normal(size=(count, 20)))
     unit_sum = {"type": "eq", "fun": lambda w: w.sum() - 1}
     best = minimize(lambda w: w @ covariance @ w, np.ones(count) / count, constraints=unit_sum, tol=1e-14)
-    np.testing.assert_allclose(ilc_weights(covariance), best.x, atol=1e-5)
+    np.testing.assert_allclose(least_variance_of(covariance, np.ones((len(covariance), 1))), best.x, atol=1e-5)
 
 
 def test_local_covariances_match_a_direct_sum():

@@ -175,8 +175,8 @@ def _analyse_whole_sky(maps: np.ndarray, *, lmax: int, fields: int, source: str)
     alm = analyse(maps[..., :fields, :], lmax)
     if not np.isfinite(alm[..., :3]).all():
         raise InputError(
-            f"{source} has a large unobserved area; separation needs the whole sky, apart from small holes: "
-            "leave the channel out, or give full-sky maps and a mask"
+            f"{source} has a large unobserved area where the fitted sky had data: "
+            "give maps that cover the solution's footprint, or fit a sky that has theirs"
         )
     return alm
 

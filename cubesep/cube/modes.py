@@ -36,7 +36,7 @@ def eb_maps(
     With `fill`, what the P mask leaves out is first replaced by a constrained realization. By default that is done for
     Commander's and SEVEM's skies, whose residuals in the plane would spread, and never for an ensemble.
     """
-    validate(cube, "the cube")
+    validate(cube, "the cube", any_unit=True)
     if cube.sizes["stokes"] < 3:
         raise InputError("E and B maps need Q and U, but these maps hold only I")
     if fill and "mask" not in cube:

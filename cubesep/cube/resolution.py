@@ -20,7 +20,7 @@ from cubesep.sphere.windows import gaussian_transfer, pixel_window, ratio, sigma
 
 _FWHM_TIMES_NSIDE = 10240  # the standard resolutions: 10′ at Nside 1024
 _FAINTEST_BEAM = 1e-6  # below, float32 maps hold only rounding
-_KEPT_ATTRS = ("method", "label", "component")
+_KEPT_ATTRS = ("method", "label", "component", "target", "unit")
 
 
 def fwhm_of(cube: xr.Dataset) -> float:
@@ -70,7 +70,7 @@ def downgrade(
 
     The beam is 10,240′ / Nside by default, or the cube's own if that is wider. `high_pass` is Eq. 2, on E and B.
     """
-    validate(cube, "the cube")
+    validate(cube, "the cube", any_unit=True)
     return downgraded(cube, downgrade_of(cube, nside, fwhm_arcmin, high_pass))
 
 

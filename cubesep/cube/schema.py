@@ -20,6 +20,7 @@ from cubesep.sphere.healpix import nside_of
 STOKES = ("I", "Q", "U")
 FIELDS = ("T", "E", "B")
 MASK_FIELDS = ("T", "P")
+ROWS = (slice(0, 1), slice(1, 3))  # of T and of P, among the fields or the Stokes parameters
 PAIRS = ("hr", "hm", "yr")  # in order of preference as an estimate of the noise
 SPLITS = ("full", "hm1", "hm2", "hr1", "hr2", "yr1", "yr2")
 FRAMES = ("galactic", "equatorial", "ecliptic")
@@ -62,7 +63,7 @@ def map_cube(
     coords |= {"stokes": labels(STOKES[:count]), "field": labels(FIELDS[:count]), "ell": np.arange(transfer.shape[-1])}
     # A coordinate, so that adding or scaling cubes changes their maps and not their beams.
     coords["transfer"] = xr.Variable(("field", "ell"), transfer[:count], {"long_name": "beam times pixel window"})
-    variables = {"maps": ((*leading, "stokes", "cell"), maps, {"units": UNIT})}
+    variables = {"maps": ((*leading, "stokes", "cell"), maps, {"units": attrs.get("unit", UNIT)})}
     return on_healpix(xr.Dataset(variables, coords, {"unit": UNIT, "polarization_convention": "COSMO", **attrs}), frame)
 
 
@@ -108,12 +109,14 @@ def channels_of(tree: xr.DataTree) -> dict[str, xr.Dataset]:
     return cubes
 
 
-def validate(cube: xr.Dataset, source: str) -> None:
+def validate(cube: xr.Dataset, source: str, *, any_unit: bool = False) -> None:
     if "maps" not in cube or "transfer" not in cube.coords or cube["maps"].dims[-2:] != ("stokes", "cell"):
         raise InputError(f"{source} is not a map cube: it needs `transfer`, and `maps` (..., stokes, cell)")
     if tuple(cube["stokes"].values) not in (STOKES, STOKES[:1]):
         raise InputError(f"{source} must hold Stokes I, or I, Q and U in that order")
-    if cube.attrs.get("unit") != UNIT or cube.sizes["cell"] != 12 * cube.attrs.get("nside", 0) ** 2:
+    if cube.attrs.get("target", "cmb") != "cmb" and not any_unit:
+        raise InputError(f"{source} must be of the CMB, but is a map of {cube.attrs['target']}")
+    if (cube.attrs.get("unit") != UNIT and not any_unit) or cube.sizes["cell"] != 12 * cube.attrs.get("nside", 0) ** 2:
         raise InputError(
             f"{source} must be a whole sky in {UNIT}, with its attributes: build it with sky_from_arrays()"
         )

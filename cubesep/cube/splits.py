@@ -24,17 +24,21 @@ def pairs_of(cube: xr.Dataset) -> list[str]:
     return pairs_in(cube["split"].values) if "split" in cube.dims else []
 
 
+def half_sum(cube: xr.Dataset, pair: str) -> xr.DataArray:
+    return (split_maps(cube, f"{pair}1") + split_maps(cube, f"{pair}2")) / 2
+
+
 def half_difference(cube: xr.Dataset, pair: str) -> xr.DataArray:
     return (split_maps(cube, f"{pair}1") - split_maps(cube, f"{pair}2")) / 2
 
 
 def halves(cube: xr.Dataset) -> xr.Dataset:
     """`half_sum` and `half_difference` (pair, ..., stokes, cell) of each pair of splits in a cube."""
-    validate(cube, "the cube")
+    validate(cube, "the cube", any_unit=True)
     pairs = pairs_of(cube)
     if not pairs:
         raise InputError("half-sums and half-differences need a pair of splits, such as hm1 and hm2")
-    sums = [(split_maps(cube, f"{pair}1") + split_maps(cube, f"{pair}2")) / 2 for pair in pairs]
+    sums = [half_sum(cube, pair) for pair in pairs]
     differences = [half_difference(cube, pair) for pair in pairs]
     result = cube.drop_dims("split").assign_coords(pair=labels(pairs))
     for name, maps in {"half_sum": sums, "half_difference": differences}.items():

@@ -12,7 +12,7 @@ import numpy as np
 import xarray as xr
 from astropy.io import fits
 
-from cubesep.cube.schema import split_maps, validate
+from cubesep.cube.schema import UNIT, split_maps, validate
 from cubesep.errors import InputError, unknown_name
 from cubesep.location import as_location
 from cubesep.sphere.healpix import ring_to_nested
@@ -26,7 +26,7 @@ _HALVES = {"hs": "half_sum", "hd": "half_difference"}
 def export_fits(
     product: xr.Dataset, file: Any, *, split: str | None = None, realization: int | None = None, overwrite: bool = False
 ) -> None:
-    """Write one set of maps in K_CMB and NESTED order, with its masks and its beam.
+    """Write one set of maps in K_CMB (another target's in its own unit) and NESTED order, with its masks and its beam.
 
     `split` is "full" by default; for half-sums and half-differences it is "hmhs", "hmhd", "hrhs" and so on.
     """
@@ -56,7 +56,7 @@ def _one_sky(product: xr.Dataset, split: str | None, realization: int | None) ->
         product = product.sel(pair=pair).drop_vars(set(_HALVES.values()) - {name}).rename({name: "maps"})
     elif split not in (None, "full") and "split" not in product.dims:
         raise unknown_name("split", str(split), ["full"])
-    validate(product, "the product")
+    validate(product, "the product", any_unit=True)
     if "realization" in product.dims or realization is not None:
         numbers = product["realization"].values.tolist() if "realization" in product.dims else []
         if realization not in numbers:
@@ -71,8 +71,9 @@ def _one_sky(product: xr.Dataset, split: str | None, realization: int | None) ->
 
 
 def _map_table(cube: xr.Dataset) -> fits.BinTableHDU:
-    maps = np.nan_to_num(ring_to_nested(cube["maps"].values) * np.float32(1e-6), nan=_UNSEEN, copy=False)
-    columns = [fits.Column(f"{name}_STOKES", "E", "K_CMB", array=row) for name, row in zip("IQU", maps, strict=False)]
+    factor, unit = (1e-6, "K_CMB") if cube.attrs["unit"] == UNIT else (1, cube.attrs["unit"])
+    maps = np.nan_to_num(ring_to_nested(cube["maps"].values) * np.float32(factor), nan=_UNSEEN, copy=False)
+    columns = [fits.Column(f"{name}_STOKES", "E", unit, array=row) for name, row in zip("IQU", maps, strict=False)]
     if "mask" in cube:
         masks = ring_to_nested(cube["mask"].values.astype(np.uint8))
         columns += [fits.Column(f"{name}MASK", "B", array=row) for name, row in zip("TP", masks, strict=False)]

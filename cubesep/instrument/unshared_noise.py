@@ -8,10 +8,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from cubesep.sphere.alm import filtered
+from cubesep.sphere.footprint import Extender, core_of, has_data
 from cubesep.sphere.gauss_grid import gauss_grid
 from cubesep.sphere.healpix import analyse, nside_of
 from cubesep.sphere.needlets import mode_count
-from cubesep.sphere.resample import pixel_means
+from cubesep.sphere.resample import pixel_means, wholly_inside
 from cubesep.sphere.windows import last_above, ratio
 
 _BANDS = 4
@@ -26,11 +27,18 @@ def unshared_spectra(maps: Sequence[np.ndarray], transfers: Sequence[np.ndarray]
     """
     nsides = [nside_of(one.shape[1]) for one in maps]
     lmax = min(2 * min(nsides), *(last_above(transfer[0], _FAINTEST_BEAM) for transfer in transfers))
-    maps = [np.nan_to_num(one) for one in maps]
-    alms = [analyse(one, lmax) for one in maps]
+    seen = [has_data(one[:1]) for one in maps]
+    maps = [
+        one if own.all() else np.concatenate([Extender(own).extended(part) for part in (one[:1], one[1:]) if len(part)])
+        for one, own in zip(maps, seen, strict=True)
+    ]
+    alms = [analyse(np.nan_to_num(one), lmax) for one in maps]
+    common = np.logical_and.reduce([wholly_inside(own, min(nsides)) for own in seen])
     brightness = np.max([pixel_means(maps[end][0], 4).argsort().argsort() for end in (0, -1)], axis=0)
     grid = gauss_grid(lmax)
-    area = grid.sample(brightness <= np.median(brightness)) * grid.cell_area[:, None]
+    inside = grid.sample(common if common.all() else core_of(common, 3 * 10800 / lmax))
+    brightness = grid.sample(brightness)
+    area = (inside & (brightness <= np.median(brightness[inside]))) * grid.cell_area[:, None]
     edges, ell = np.linspace(0.4 * lmax, lmax, _BANDS + 1), np.arange(lmax + 1)
     windows = [np.sin(np.pi * ((ell - low) / (high - low)).clip(0, 1)) for low, high in itertools.pairwise(edges)]
 

@@ -52,7 +52,9 @@ class Plan:
             if product.tokens:
                 product.unstored()
         products += [product for one in cleaned for product in standard_products(recipe, one)]
-        products += analysis_products(recipe, cleaned, sources)
+        if not (cmbs := [one for one in cleaned if one.target == "cmb"]) and recipe.analyses:
+            raise InputError("analyses test the CMB, which none of these methods gives: add one, or remove them")
+        products += analysis_products(recipe, cmbs, sources)
         self.products = sorted((one for one in products if one.is_stored), key=lambda one: STAGES.index(one.stage))
         self.regeneration, self.notes = sources.regeneration, sources.notes
         names = [product.name for product in self.products]

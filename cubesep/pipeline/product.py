@@ -111,13 +111,14 @@ class Product:
 
 @dataclass(frozen=True)
 class Cleaned:
-    """A CMB map and its ensembles, by kind, and what is left in it of each known component."""
+    """A separated map and its ensembles, by kind, and what is left in it of each known component."""
 
     label: str
     by_kind: Mapping[str, Product]
     components: Mapping[str, Product] = field(default_factory=dict)
     is_fiducial: bool = False
     is_external: bool = False
+    target: str = "cmb"  # the kind of the map itself
 
 
 def ensemble_entry(holders: Mapping[int, Part], metadata: dict[str, Any]) -> Entry:

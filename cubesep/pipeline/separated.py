@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from cubesep.cube.splits import halves, pairs_of
+from cubesep.errors import InputError
 from cubesep.pipeline.method import Method
 from cubesep.pipeline.product import Cleaned, Product
 from cubesep.pipeline.recipe import Recipe
 from cubesep.pipeline.sources import Sources
+
+_TAKEN_KINDS = ("sky", "fiducial", "mc", "solution", "halves", "component", "mask", "variance", "spectra")
 
 
 def method_products(
@@ -27,18 +31,38 @@ def method_products(
             (option,): product
             for option, kind in separator.borrows.items()
             for product in reversed(earlier)
-            if product.kind == kind and product.inputs[-1] in sky
+            if product.kind == kind and "product" in product.settings and product.inputs[-1] in sky
         }
         method = Method(name, separator, sky, borrowed | sources.method_arrays[label])
-        by_kind = {"solution": method.solution, "cmb": method.applied("cmb", "clean", sky)}
-        if pairs_of(by_kind["cmb"].preview):
-            by_kind["halves"] = method.product("halves", "halves", lambda _, cmb: halves(cmb), [by_kind["cmb"]])
-        by_kind |= {
-            f"mc_{kind}": method.applied(f"mc_{kind}", "propagate", cubes) for kind, cubes in sources.ensembles.items()
-        }
-        products += [*by_kind.values(), *method.own_products().values()]
+        products += [method.solution, *method.own_products().values()]
         known = sources.components if name == list(skies)[-1] else {}  # components are those of the simulation
-        components = {one: method.applied("component", "clean", cubes, component=one) for one, cubes in known.items()}
-        products += components.values()
-        cleaned.append(Cleaned(name, by_kind, components, is_fiducial=name != label))
+        for output in method.unrun.outputs():
+            one = _cleaned(method, output, sky, sources, known)
+            products += [*one.by_kind.values(), *one.components.values()]
+            cleaned.append(replace(one, label="_".join(filter(None, (output, name))), is_fiducial=name != label))
+        if separator.refit and name == list(skies)[-1]:
+            if not {"cmb", "noise"} <= set(known) & set(sources.ensembles):
+                raise InputError(
+                    f"methods.{label}.refit needs both ensembles, and a simulated sky with its cmb and noise: "
+                    "add `simulate: {realizations: 20}`, with `fiducial: true` beside real maps"
+                )
+            parts = [group[kind] for group in (known, sources.ensembles) for kind in ("cmb", "noise")]
+            products += method.refits(sky, parts, sources.masks)
     return products, cleaned
+
+
+def _cleaned(
+    method: Method, output: str, sky: Sequence[Product], sources: Sources, known: Mapping[str, Sequence[Product]]
+) -> Cleaned:
+    target = method.unrun.target
+    if target.partition("_")[0] in _TAKEN_KINDS:
+        raise InputError(f"a component named {target} would name products of another kind: rename it")
+    by_kind = {target: method.applied(target, "clean", sky, output)}
+    if pairs_of(by_kind[target].preview):
+        by_kind["halves"] = method.product(
+            "halves", "halves", lambda _, one: halves(one), [by_kind[target]], "", output
+        )
+    for kind, cubes in sources.ensembles.items():
+        by_kind[f"mc_{kind}"] = method.applied(f"mc_{kind}", "propagate", cubes, output)
+    components = {name: method.applied("component", "clean", cubes, output, name) for name, cubes in known.items()}
+    return Cleaned("", by_kind, components, target=target)

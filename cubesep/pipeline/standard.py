@@ -15,7 +15,7 @@ _VERSION = 1
 
 
 def standard_products(recipe: Recipe, cleaned: Cleaned) -> list[Product]:
-    kinds = [kind for kind in ("cmb", "mc_cmb", "mc_noise") if kind in cleaned.by_kind]
+    kinds = [kind for kind in (cleaned.target, "mc_cmb", "mc_noise") if kind in cleaned.by_kind]
     return [product for kind in kinds for product in _of_one_cube(recipe, cleaned, kind)]
 
 
@@ -28,7 +28,7 @@ def _of_one_cube(recipe: Recipe, cleaned: Cleaned, kind: str) -> list[Product]:
 
     lower = [made(cube, f"{kind}_n{one.nside}", downgrade, **one.model_dump()) for one in output.resolutions]
     if cube.preview.sizes["stokes"] == 1:
-        if (output.polarization or output.eb) and not cleaned.is_external:
+        if (output.polarization or output.eb) and not cleaned.is_external and cleaned.target == "cmb":
             raise InputError(f"output.polarization and output.eb need Q and U, which {cube.name} lacks: remove them")
         return lower
     full_size = []
@@ -43,4 +43,4 @@ def _of_one_cube(recipe: Recipe, cleaned: Cleaned, kind: str) -> list[Product]:
             for one in output.resolutions
             if one.nside <= cube.preview.attrs["nside"]
         ]
-    return lower + [one if kind == "cmb" or output.store_ensembles else one.unstored() for one in full_size]
+    return lower + [one if kind == cleaned.target or output.store_ensembles else one.unstored() for one in full_size]

@@ -17,11 +17,13 @@ from cubesep.cube.schema import channels_of, labels, mask_fields, on_healpix
 from cubesep.cube.splits import half_difference, pairs_of
 from cubesep.errors import InputError, unknown_name
 from cubesep.options import HighPass, Listed, Nside, Options
-from cubesep.separators.confidence import without_unobserved
+from cubesep.separators.coverage import Coverage
 from cubesep.separators.resolution import Resolution, choose_resolution
 from cubesep.separators.solution import Solution
-from cubesep.sphere.healpix import npix_of
-from cubesep.sphere.resample import product_of_masks
+from cubesep.sphere.healpix import npix_of, pixel_arcmin
+from cubesep.sphere.resample import wholly_inside
+
+_MARGIN_IN_BEAMS = 2
 
 
 def array_option() -> Any:
@@ -47,10 +49,18 @@ class Separator(Options, ABC):
     polarization: bool = True
     high_pass: HighPass | None = None
     fit_mask: Any = array_option()
+    margin_arcmin: float | None = Field(None, gt=0, le=1800)
+    refit: bool = False
 
     @abstractmethod
-    def build(self, cubes: Mapping[str, xr.Dataset], resolution: Resolution, fields: int) -> Solution:
-        """The unrun solution for the first `fields` of T, E, B, from cubes in order of frequency."""
+    def build(
+        self, cubes: Mapping[str, xr.Dataset], resolution: Resolution, fields: int, coverage: Coverage
+    ) -> Solution:
+        """The unrun solution for the first `fields` of T, E, B, from whole-sky cubes in order of frequency."""
+
+    @property
+    def is_polarized(self) -> bool:
+        return self.polarization
 
     def fit(self, sky: xr.DataTree, *, compute: bool = True) -> Solution:
         """Fit the full-mission maps of a sky. With `compute=False` the graph is returned unrun."""
@@ -66,7 +76,7 @@ class Separator(Options, ABC):
             raise InputError(
                 f"too few channels: {self.method} needs two or more frequencies, but has {', '.join(cubes)}"
             )
-        polarized = [name for name, cube in cubes.items() if cube.sizes["stokes"] > 1 and self.polarization]
+        polarized = [name for name, cube in cubes.items() if cube.sizes["stokes"] > 1 and self.is_polarized]
         if len({cubes[name].attrs["freq_ghz"] for name in polarized}) == 1:
             raise InputError(
                 f"too few channels: only {', '.join(polarized)} has Q and U; "
@@ -78,7 +88,10 @@ class Separator(Options, ABC):
             raise InputError(
                 f"high_pass ends at ℓ = {self.high_pass[1]}, beyond the output's ℓmax of {resolution.lmax}"
             )
-        solution = self.build(cubes, resolution._replace(high_pass=self.high_pass or ()), fields)
+        margin = self.margin_arcmin or _MARGIN_IN_BEAMS * max(resolution.fwhm_arcmin, pixel_arcmin(resolution.nside))
+        coverage = Coverage(cubes, len(mask_fields(fields)), self.fit_mask, margin)
+        solution = self.build(coverage.cubes, resolution._replace(high_pass=self.high_pass or ()), fields, coverage)
+        solution = solution.of_sky(coverage)
         if compute:
             solution = solution.persist()
             if note := solution.summary():
@@ -101,23 +114,6 @@ def check_known(names: Sequence[str], channels: Mapping[str, Any]) -> None:
             raise unknown_name("channel", name, channels)
 
 
-def observed_pixels(cubes: Mapping[str, xr.Dataset]) -> list[Any]:
-    """Each channel's delayed `observed` (split, mask_field, cell), with the full mission first."""
-
-    def flags(cube: xr.Dataset) -> Any:
-        if "split" not in cube.dims:
-            return cube["observed"].data[None] != 0
-        return cube["observed"].sel(split=sorted(cube["split"].values, key=lambda split: split != "full")).data != 0
-
-    return [whole_block(da.asarray(flags(cube))) for cube in cubes.values() if "observed" in cube]
-
-
-def fit_weight(observed: Sequence[np.ndarray], fit_mask: np.ndarray | None, mask_field: int) -> np.ndarray | None:
-    """How much each pixel counts in a fit; None if all count alike."""
-    factors = [seen[0, mask_field] for seen in observed if mask_field < seen.shape[1] and not seen[0, mask_field].all()]
-    return product_of_masks([*factors, fit_mask])
-
-
 def cleaned_noise(solution: Solution, cubes: Mapping[str, xr.Dataset]) -> Any:
     """The delayed harmonics of the best half-difference through a solution; None if the sky has no splits."""
     pairs = [pair for pair in pairs_of(next(iter(cubes.values()))) if all(pair in pairs_of(c) for c in cubes.values())]
@@ -126,9 +122,14 @@ def cleaned_noise(solution: Solution, cubes: Mapping[str, xr.Dataset]) -> Any:
     return whole_block(solution.clean({name: half_difference(cube, pairs[0]) for name, cube in cubes.items()}, cubes))
 
 
-def with_mask(dataset: xr.Dataset, masks: Any, cubes: Mapping[str, xr.Dataset]) -> xr.Dataset:
-    """Add the delayed confidence masks (mask_field, cell), less the pixels that any channel lacks."""
-    nside = dataset.attrs["nside"]
-    kept = task(without_unobserved, masks, observed_pixels(cubes), nside)
-    mask = da.from_delayed(kept, (dataset.sizes["mask_field"], npix_of(nside)), bool)
-    return on_healpix(dataset.assign(mask=(("mask_field", "cell"), mask)), next(iter(cubes.values())).attrs["frame"])
+def with_mask(dataset: xr.Dataset, masks: Any, coverage: Coverage) -> xr.Dataset:
+    """Add the delayed confidence masks (mask_field, cell), if any, less the pixels that a channel lacks."""
+    nside, names = dataset.attrs["nside"], dataset["channel"].values.tolist()
+    kept = task(_kept_by_all, masks, [coverage.kept(group, names) for group in range(coverage.groups)], nside)
+    mask = (("mask_field", "cell"), da.from_delayed(kept, (coverage.groups, npix_of(nside)), bool))
+    return on_healpix(dataset.assign(mask=mask), coverage.as_given[names[0]].attrs["frame"])
+
+
+def _kept_by_all(masks: np.ndarray | None, observed: Sequence[np.ndarray | None], nside: int) -> np.ndarray:
+    kept = np.array([np.ones(npix_of(nside), bool) if one is None else wholly_inside(one, nside) for one in observed])
+    return kept if masks is None else kept & masks

@@ -11,7 +11,7 @@ from cubesep.options import Options
 from cubesep.sphere.alm import filtered, lmax_of
 from cubesep.sphere.gauss_grid import gauss_grid
 from cubesep.sphere.healpix import synthesize
-from cubesep.sphere.resample import wholly_inside
+from cubesep.sphere.resample import mostly_inside
 from cubesep.sphere.windows import gaussian_beam, sigma_radians
 
 # The default widths scale with the output beam, up to a smoothing that still follows the Galactic plane.
@@ -36,11 +36,17 @@ class Confidence(Options):
 
 
 def confidence_masks(
-    cleaned: np.ndarray, noise: np.ndarray | None, options: Confidence, fwhm_arcmin: float, nside: int, first: int = 0
+    cleaned: np.ndarray,
+    noise: np.ndarray | None,
+    options: Confidence,
+    fwhm_arcmin: float,
+    nside: int,
+    inside: Sequence[np.ndarray | None] = (None, None),
+    first: int = 0,
 ) -> np.ndarray:
     """Masks (mask_field, cell) from the harmonics of a cleaned sky and, if there is one, of its half-difference.
 
-    With `first` = 1, that of P alone.
+    The typical sky is that `inside` each footprint. With `first` = 1, that of P alone.
     """
     lmax = lmax_of(cleaned.shape[-1])
     scale = max(fwhm_arcmin, _PEAK_TIMES_FWHM / (0.6 * lmax))  # the beam, unless the band limit is coarser
@@ -61,7 +67,9 @@ def confidence_masks(
         power = total = local_power(cleaned[rows], window, smoothing_arcmin)
         if noise is not None:
             power = total - local_power(noise[rows], window, smoothing_arcmin)
-        masks.append(synthesize(power[None], nside)[0] <= (threshold or _outlier_threshold(power, total)))
+        masks.append(
+            synthesize(power[None], nside)[0] <= (threshold or _outlier_threshold(power, total, inside[rows.start]))
+        )
     return np.array(masks)
 
 
@@ -75,19 +83,9 @@ def local_power(alm: np.ndarray, window: np.ndarray, smoothing_arcmin: float) ->
     return filtered(grid.analyse(square, smooth_lmax), gaussian_beam(smoothing_arcmin, smooth_lmax)[0])
 
 
-def _outlier_threshold(power: np.ndarray, total: np.ndarray) -> float:
+def _outlier_threshold(power: np.ndarray, total: np.ndarray, inside: np.ndarray | None) -> float:
     """Where the excess over the typical sky is as large as the typical total power, and is no chance."""
-    sample, total_sample = synthesize(np.array([[power], [total]]), 32)[:, 0]
+    sample, total_sample = synthesize(np.array([[power], [total]]), 32)[:, 0, mostly_inside(inside, 32)]
     typical = np.median(sample)
     scatter = _SIGMA_PER_MAD * np.median(np.abs(sample - typical))
     return float(typical + max(np.median(total_sample), _OUTLIER_SIGMAS * scatter))
-
-
-def without_unobserved(masks: np.ndarray, observed: Sequence[np.ndarray], nside: int) -> np.ndarray:
-    """Also mask each pixel that any channel lacks in any split. `observed` holds (split, mask_field, cell)."""
-    masks = masks.copy()
-    for channel in observed:
-        for mask, seen in zip(masks, np.logical_and.reduce(channel), strict=False):
-            if not seen.all():
-                mask &= wholly_inside(seen, nside)
-    return masks

@@ -10,8 +10,8 @@ import numpy as np
 from cubesep.errors import InputError
 from cubesep.sphere.alm import filtered, lmax_of
 from cubesep.sphere.gauss_grid import GaussGrid, gauss_grid
-from cubesep.sphere.healpix import analyse, nside_of, synthesize
-from cubesep.sphere.resample import pixel_means
+from cubesep.sphere.healpix import analyse, npix_of, nside_of, synthesize
+from cubesep.sphere.resample import mostly_inside, pixel_means
 from cubesep.sphere.windows import cut_or_padded, gaussian_beam, ratio, sigma_radians
 
 FAINTEST_MASKED_BEAM = 0.02  # of the sharpest: beyond, a channel is all noise, which a mask would spread to lower ℓ
@@ -20,6 +20,7 @@ _FINEST_MASK_NSIDE = 256
 _APODIZATION_ARCMIN = 120
 _FADING_ARCMIN = 300
 _FADED_SHARE = 0.2
+_BRIGHT_OVER_MEDIAN = 25
 
 
 def fwhm_within(lmax: int) -> float:
@@ -27,20 +28,30 @@ def fwhm_within(lmax: int) -> float:
     return 4 / lmax / sigma_radians(1)
 
 
-def fainter_share(alms: Sequence[np.ndarray], deconvolution: Sequence[np.ndarray]) -> np.ndarray:
+def fainter_share(
+    alms: Sequence[np.ndarray], deconvolution: Sequence[np.ndarray], inside: np.ndarray | None
+) -> np.ndarray:
     """For each pixel, the share of the sky whose foregrounds are fainter, from harmonics of T, or of E and B.
 
     Channels come in order of frequency. The two at each end trace synchrotron and dust, in a difference with no CMB.
+    A footprint need not hold the plane, so `inside` one only what stands far above the median counts as bright.
     """
-    shares = []
+    brightness = []
     nside = min(_FINEST_MASK_NSIDE, 1 << int(2 / sigma_radians(_BRIGHTNESS_ARCMIN)).bit_length())
     for pair in ((0, 1), (-1, -2)):
         lmax = min(2 * nside, *(deconvolution[c].shape[1] - 1 for c in pair))
         beam = gaussian_beam(max(_BRIGHTNESS_ARCMIN, fwhm_within(lmax)), lmax)[0] * (np.arange(lmax + 1) >= 2)
         first, second = (filtered(alms[c], beam * deconvolution[c][:, : lmax + 1]) for c in pair)
         maps = synthesize(first - second, nside)
-        shares.append(ranks(((maps - np.median(maps, axis=1, keepdims=True)) ** 2).sum(axis=0)))
-    return ranks(np.maximum(*shares))
+        maps = maps[:, mostly_inside(inside, nside)]
+        brightness.append(((maps - np.median(maps, axis=1, keepdims=True)) ** 2).sum(axis=0))
+    share = ranks(np.maximum(*map(ranks, brightness)))
+    if inside is None:
+        return share
+    bright = np.logical_or(*(values > _BRIGHT_OVER_MEDIAN * np.median(values) for values in brightness))
+    whole = np.zeros(npix_of(nside), np.float32)
+    whole[mostly_inside(inside, nside)] = np.where(bright, share, share / 2)
+    return whole
 
 
 def ranks(values: np.ndarray) -> np.ndarray:

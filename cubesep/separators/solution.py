@@ -14,6 +14,7 @@ from dask.distributed import futures_of, wait
 from cubesep.cube.lazy import as_lazy, harmonics, lazy_cube, map_rows, maps_of, task, whole_block
 from cubesep.cube.schema import channels_of, common_frame, leading_labels, map_cube, split_maps
 from cubesep.errors import InputError, unknown_name
+from cubesep.separators.coverage import Coverage, as_footprints, extended, within
 from cubesep.separators.resolution import FAINTEST_BEAM
 from cubesep.sphere.alm import alm_size
 from cubesep.sphere.windows import cut_or_padded, ratio
@@ -21,20 +22,20 @@ from cubesep.sphere.windows import cut_or_padded, ratio
 Role = Literal["sky", "component", "simulation"]
 Maps = Mapping[str, xr.DataArray]
 Cubes = Mapping[str, xr.Dataset]
-_SAMPLED_PIXELS = 48
+_SAMPLED_PIXELS, _SCANNED_PIXELS = 48, 49152
 
 
 class Solution(ABC):
     """A fitted method. `dataset` holds all of it as plain arrays, and is what a store keeps.
 
     Every method's dataset has `transfer` (field, ell), `mask` (mask_field, cell), and `channel_lmax` (field, channel):
-    the last multipole that it reads of each channel, or −1. See `with_corrections` for `gain` and `offset`.
+    the last multipole that it reads of each channel, or −1. See `with_offset` for `gain` and `offset`.
     """
 
-    def __init__(self, dataset: xr.Dataset, fitted: Mapping[tuple[str, ...], da.Array] | None = None) -> None:
+    def __init__(self, dataset: xr.Dataset, cleaned: da.Array | None = None, cleaned_key: str = "") -> None:
         self.dataset = dataset
-        # The fit has already cleaned its own sky. That result is kept under the Dask names of its inputs.
-        self._fitted = dict(fitted or {})
+        # A fit has already cleaned its own sky. Those harmonics are kept, with the Dask names of its inputs.
+        self._cleaned, self._cleaned_key = cleaned, cleaned_key
 
     def __getitem__(self, name: str) -> xr.DataArray:
         return self.dataset[name]
@@ -48,7 +49,37 @@ class Solution(ABC):
 
     def read(self, maps: Maps, cubes: Cubes) -> tuple[list[da.Array], list[np.ndarray]]:
         """What `combine` takes, from each channel's `maps`, which carry the transfer functions of its cube."""
-        return channel_harmonics(self["channel_lmax"], maps, cubes)
+        return channel_harmonics(self["channel_lmax"], self.edited(maps), cubes)
+
+    def edited(self, maps: Maps) -> Maps:
+        """A first linear step, on the channels' pixels."""
+        footprints = self._footprints
+        return maps if footprints is None else {name: extended(one, footprints) for name, one in maps.items()}
+
+    @property
+    def _footprints(self) -> Any:
+        """Delayed; None if the fitted sky is known to be whole, which saves the tasks."""
+        if "footprint" not in self.dataset or (self["is_partial"].chunks is None and not self["is_partial"]):
+            return None
+        return task(as_footprints, self.frozen("footprint"))
+
+    def of_sky(self, coverage: Coverage) -> Self:
+        """With the fitted sky's footprint and, if it has an offset, a `sample` by which to know it again."""
+        cubes = {name: coverage.as_given[name] for name in self["channel"].values}
+        dataset, first = self.dataset.assign(coverage.variables()), next(iter(cubes.values()))
+        if "offset" in dataset:
+            shape = (first.sizes.get("split", 1), first.sizes["stokes"], _SAMPLED_PIXELS)
+            dims = ("fitted_split", "sampled_stokes", "sampled_cell")
+            dataset["sample"] = dims, da.from_delayed(_samples(first), shape, np.float32)
+        return type(self)(dataset, self._cleaned, _key(full_maps(cubes), cubes))
+
+    @property
+    def target(self) -> str:
+        return self.dataset.attrs.get("target", "cmb")
+
+    def outputs(self) -> dict[str, Solution]:
+        """The operators that each give one cube, by what their products' names add to the label."""
+        return {"": self}
 
     def finish(self, maps: da.Array) -> da.Array:
         """A last linear step, on the output's pixels."""
@@ -98,15 +129,22 @@ class Solution(ABC):
         return result.assign(mask=self["mask"].isel(mask_field=slice(min(2, alm.shape[-2]))))
 
     def cube(self, maps: da.Array, leading: Mapping[str, Any], transfer: np.ndarray, **more: Any) -> xr.Dataset:
-        attrs = {name: self.dataset.attrs[name] for name in ("method", "fwhm_arcmin", "lmax")}
+        attrs = {
+            name: self.dataset.attrs[name]
+            for name in ("method", "fwhm_arcmin", "lmax", "target", "unit", "channel", "freq_ghz")
+            if name in self.dataset.attrs
+        }
+        if (footprints := self._footprints) is not None:
+            maps = within(maps, footprints)
         return map_cube(maps, leading, transfer, self.dataset.attrs["frame"], **(attrs | more))
 
     def clean(self, maps: Maps, cubes: Cubes, role: Role | None = "simulation") -> da.Array:
         """The cleaned harmonics of each channel's `maps`."""
-        alms, deconvolution = self.read(maps, cubes)
         corrected = "offset" in self.dataset
-        if (key := fitted_key(alms, deconvolution)) in self._fitted and (role in (None, "sky") or not corrected):
-            return self._fitted[key]
+        if self._cleaned is not None and (role in (None, "sky") or not corrected):  # noqa: SIM102
+            if _key(maps, cubes) == self._cleaned_key:
+                return self._cleaned
+        alms, deconvolution = self.read(maps, cubes)
         if role == "simulation" or not corrected:
             return self.combine(alms, deconvolution)
         applies = role is not None or task(_is_among, _samples(cubes[self["channel"].values[0]]), self.frozen("sample"))
@@ -130,13 +168,15 @@ class Solution(ABC):
     def persist(self) -> Self:
         """Run the fit, leaving its arrays in memory or on the cluster."""
         lazy = [name for name, variable in self.dataset.data_vars.items() if variable.chunks is not None]
-        arrays = da.core.persist(*(self[str(name)].data for name in lazy), *self._fitted.values())
+        kept = [] if self._cleaned is None else [self._cleaned]
+        arrays = da.core.persist(*(self[str(name)].data for name in lazy), *kept)
         if futures := futures_of(arrays):
             for future in wait(futures).done:
                 if future.status != "finished":
                     future.result()
         variables = {name: self[str(name)].copy(data=array) for name, array in zip(lazy, arrays, strict=False)}
-        return type(self)(self.dataset.assign(variables), dict(zip(self._fitted, arrays[len(lazy) :], strict=True)))
+        variables |= {name: one.compute() for name, one in variables.items() if not one.ndim}
+        return type(self)(self.dataset.assign(variables), arrays[-1] if kept else None, self._cleaned_key)
 
     def matching_cubes(self, maps: xr.DataTree) -> dict[str, xr.Dataset]:
         given = channels_of(maps)
@@ -175,8 +215,8 @@ def channel_harmonics(channel_lmax: xr.DataArray, maps: Maps, cubes: Cubes) -> t
     return alms, deconvolution
 
 
-def fitted_key(alms: Sequence[da.Array], deconvolution: Sequence[np.ndarray]) -> tuple[str, ...]:
-    return (*(alm.name for alm in alms), da.core.tokenize(deconvolution))
+def _key(maps: Maps, cubes: Cubes) -> str:
+    return da.core.tokenize([(as_lazy(one).name, cubes[name]["transfer"].values) for name, one in maps.items()])
 
 
 def calibrated(alms: Sequence[da.Array], gain: Any) -> list[da.Array]:
@@ -184,26 +224,27 @@ def calibrated(alms: Sequence[da.Array], gain: Any) -> list[da.Array]:
     return [map_rows(_over_gain, alm.shape[-2:], np.complex64, alm, gain, channel=c) for c, alm in enumerate(alms)]
 
 
-def with_corrections(dataset: xr.Dataset, offset: Any, cubes: Cubes) -> xr.Dataset:
-    """Add what belongs to the fitted sky alone, and a `sample` of its splits' pixels by which to know it again.
+def with_offset(dataset: xr.Dataset, offset: Any) -> xr.Dataset:
+    """Add what belongs to the fitted sky alone, beside the `gain` by which each channel is divided, if there is one.
 
-    Each channel is divided by its `gain`, if there is one. The delayed `offset` (field, lm) is what all the fitted
-    monopoles, source fluxes and fills add to the output.
+    The delayed `offset` (field, lm) is what all the fitted monopoles, source fluxes and fills add to the output.
     """
-    first = cubes[dataset["channel"].values[0]]
-    shape = (first.sizes.get("split", 1), first.sizes["stokes"], _SAMPLED_PIXELS)
-    sample = xr.Variable(
-        ("fitted_split", "sampled_stokes", "sampled_cell"), da.from_delayed(_samples(first), shape, np.float32)
-    )
     offset = da.from_delayed(offset, (dataset.sizes["field"], alm_size(dataset.attrs["lmax"])), np.complex64)
-    return dataset.assign(offset=(("field", "lm"), offset), sample=sample)
+    return dataset.assign(offset=(("field", "lm"), offset))
 
 
 def _samples(cube: xr.Dataset) -> Any:
     """A few delayed pixels (split, stokes, pixel) of a sky."""
     maps = as_lazy(cube["maps"])
-    sparse = maps[..., :: maps.shape[-1] // _SAMPLED_PIXELS].astype(np.float32)
-    return whole_block(sparse.reshape(-1, *sparse.shape[-2:]))
+    sparse = maps[..., :: max(1, maps.shape[-1] // _SCANNED_PIXELS)].astype(np.float32)
+    return task(_evenly_observed, whole_block(sparse.reshape(-1, *sparse.shape[-2:])))
+
+
+def _evenly_observed(maps: np.ndarray) -> np.ndarray:
+    """The places depend on the footprint alone, and not on the holes of a split."""
+    pixels = np.flatnonzero((np.nan_to_num(maps[:, 0]) != 0).any(axis=0))
+    pixels = pixels if 0 < pixels.size < 0.99 * maps.shape[-1] else np.arange(maps.shape[-1])
+    return np.nan_to_num(maps[..., pixels[np.arange(_SAMPLED_PIXELS) * pixels.size // _SAMPLED_PIXELS]])
 
 
 def _is_among(samples: np.ndarray, known: np.ndarray) -> bool:

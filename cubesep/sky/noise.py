@@ -87,8 +87,8 @@ def from_variance(variance: np.ndarray, nside: int, stokes: int, shape: np.ndarr
     diagonal = variance[{1: [0, 0, 0], 3: [0, 1, 2], 6: [0, 3, 5]}[len(variance)]]
     diagonal[1:] *= 2 if len(variance) == 1 else 1
     known = np.isfinite(diagonal) & (diagonal >= 0)
-    if known.mean(axis=1).min() < 0.5:
-        raise InputError("a variance map is negative or missing over most of the sky: give one for the whole sky")
+    if (known.sum(axis=1) <= (diagonal < 0).sum(axis=1)).any():
+        raise InputError("a variance map is missing, or negative over most of the sky: check its column")
     typical = [np.median(row[good]) for row, good in zip(diagonal, known, strict=True)]
     diagonal = pixel_means(np.where(known, diagonal, np.array(typical)[:, None]), nside)
     correlation = None

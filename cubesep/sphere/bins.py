@@ -3,8 +3,20 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import numpy as np
+
+
+class Band(NamedTuple):
+    """Multipoles that share their channels and constraints."""
+
+    number: int | None  # a needlet band's
+    first: int
+    last: int
+
+    def __str__(self) -> str:
+        return f"band {f'{self.number} ' * (self.number is not None)}(ℓ = {self.first} to {self.last})"
 
 
 def bin_edges(lmax: int, least_modes: int, relative_width: float) -> np.ndarray:

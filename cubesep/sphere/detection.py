@@ -14,6 +14,7 @@ from cubesep.sphere.alm import filtered, lmax_of
 from cubesep.sphere.gauss_grid import GaussGrid
 from cubesep.sphere.healpix import nside_of, ring_base, ring_to_nested, synthesize
 from cubesep.sphere.points import displaced, values_at
+from cubesep.sphere.resample import mostly_inside
 
 _SCALES = 2 ** np.arange(-1.5, 1.1, 0.5)  # the wavelet's width over the beam's
 _SAMPLED_RINGS = 12
@@ -49,27 +50,35 @@ def mexican_hat(scale: float, transfer: np.ndarray) -> np.ndarray:
     return window / ((window * transfer) @ (2 * ell + 1) / (4 * np.pi))
 
 
-def best_wavelet(alm: np.ndarray, transfer: np.ndarray) -> np.ndarray:
+def best_wavelet(alm: np.ndarray, transfer: np.ndarray, inside: np.ndarray | None) -> np.ndarray:
     """The window at the scale where a source stands highest over the typical sky."""
     transfer = transfer[: lmax_of(alm.shape[1]) + 1]
     windows = [mexican_hat(scale, transfer) for scale in _SCALES * effective_sigma(transfer)]
     theta = np.arccos(np.linspace(0.95, -0.95, _SAMPLED_RINGS))
+    if inside is not None:
+        theta = ring_base(nside_of(inside.size)).pix2ang(
+            np.quantile(np.flatnonzero(inside), (1 - np.cos(theta)) / 2, method="nearest")
+        )[:, 0]
     rings = GaussGrid(theta, theta, ducc0.fft.good_size(2 * transfer.size, True))
-    return min(windows, key=lambda window: np.median(_length(rings.synthesize(filtered(alm, window)))))
+    seen = np.ones(rings.shape, bool) if inside is None else rings.sample(inside)
+    return min(windows, key=lambda window: np.median(_length(rings.synthesize(filtered(alm, window)))[seen]))
 
 
-def find_sources(alm: np.ndarray, transfer: np.ndarray, threshold: float) -> Detections:
+def find_sources(
+    alm: np.ndarray, transfer: np.ndarray, threshold: float, inside: np.ndarray | None = None
+) -> Detections:
     """Peaks of the filtered I, from T (1, lm), or of P, from E and B; the most significant first."""
-    window = best_wavelet(alm, transfer)
+    window = best_wavelet(alm, transfer, inside)
     nside, transfer = _nside_for(window.size), transfer[: window.size]
     maps, base = synthesize(filtered(alm, window), nside), ring_base(nside)
     height = maps[0] if len(maps) == 1 else _length(maps)
-    patch_rms = _patch_rms(np.abs(height), len(maps))
+    seen = mostly_inside(inside, nside)
+    patch_rms = _patch_rms(np.abs(height), len(maps), seen)
     patches = ring_base(nside_of(patch_rms.size))
     # P's tail is heavier: this keeps the rate of chance peaks.
     threshold = math.sqrt(threshold**2 + (len(maps) - 1) * 2 * math.log(2.5 * threshold))
 
-    pixels = np.flatnonzero(height > _LOST_BETWEEN_PIXELS * threshold * patch_rms.min())
+    pixels = np.flatnonzero(seen & (height > _LOST_BETWEEN_PIXELS * threshold * patch_rms.min()))
     pixels = pixels[
         height[pixels] > _LOST_BETWEEN_PIXELS * threshold * patch_rms[patches.ang2pix(base.pix2ang(pixels))]
     ]
@@ -85,7 +94,7 @@ def find_sources(alm: np.ndarray, transfer: np.ndarray, threshold: float) -> Det
     turn = np.exp(2j * np.pi * np.arange(48) / 48) * width * np.tile([6, 8, 10], 16)
     around = height[base.ang2pix(displaced(angles[:, None], np.stack([turn.real, turn.imag], axis=-1)))]
     annulus_rms = np.sqrt((around**2).mean(axis=1) / len(maps))
-    cirrus_rms = _rms_at_like_brightness(alm, transfer, height, _BACKGROUND_SCALE * width, angles, integrals)
+    cirrus_rms = _rms_at_like_brightness(alm, transfer, height, seen, _BACKGROUND_SCALE * width, angles, integrals)
     rms = np.maximum.reduce([patch_rms[patches.ang2pix(angles)], cirrus_rms, annulus_rms / _CHANCE_IN_ANNULUS])
     peak = _length(integrals)
     significance = peak / rms
@@ -94,12 +103,15 @@ def find_sources(alm: np.ndarray, transfer: np.ndarray, threshold: float) -> Det
     return Detections(angles[order], integrals[:, order], significance[order])
 
 
-def measure_sources(alm: np.ndarray, transfer: np.ndarray, angles: np.ndarray) -> Detections:
+def measure_sources(
+    alm: np.ndarray, transfer: np.ndarray, angles: np.ndarray, inside: np.ndarray | None = None
+) -> Detections:
     """The fluxes at known places."""
     if not len(angles):
         return Detections(angles, np.empty((len(alm), 0)), np.empty(0))
-    alm = filtered(alm, best_wavelet(alm, transfer))
-    rms = _patch_rms(_length(synthesize(alm, _nside_for(lmax_of(alm.shape[1]) + 1))), len(alm))
+    alm = filtered(alm, best_wavelet(alm, transfer, inside))
+    nside = _nside_for(lmax_of(alm.shape[1]) + 1)
+    rms = _patch_rms(_length(synthesize(alm, nside)), len(alm), mostly_inside(inside, nside))
     integrals = values_at(alm, angles)
     return Detections(angles, integrals, _length(integrals) / rms[ring_base(nside_of(rms.size)).ang2pix(angles)])
 
@@ -109,13 +121,20 @@ def _nside_for(multipoles: int) -> int:
 
 
 def _rms_at_like_brightness(
-    alm: np.ndarray, transfer: np.ndarray, height: np.ndarray, scale: float, angles: np.ndarray, integrals: np.ndarray
+    alm: np.ndarray,
+    transfer: np.ndarray,
+    height: np.ndarray,
+    seen: np.ndarray,
+    scale: float,
+    angles: np.ndarray,
+    integrals: np.ndarray,
 ) -> np.ndarray:
     """The rms of the filtered map wherever the smoothed sky is as bright as it is under each source."""
     ell = np.arange(min(transfer.size, int(4 / scale) + 3))
     smoothing = np.exp(-ell * (ell + 1) / 2 * scale**2)
     smooth, base = synthesize(filtered(alm, smoothing), _nside_for(ell.size)), ring_base(nside_of(height.size))
-    sample = np.arange(0, height.size, 1 + height.size // 200_000 * 2)
+    sample = np.arange(0, height.size, 1 + np.count_nonzero(seen) // 200_000 * 2)
+    sample = sample[seen[sample]]
     everywhere, under = (
         smooth[:, ring_base(nside_of(smooth.shape[1])).ang2pix(at)] for at in (base.pix2ang(sample), angles)
     )
@@ -134,9 +153,11 @@ def _length(values: np.ndarray) -> np.ndarray:
     return np.abs(values[0]) if len(values) == 1 else np.hypot(*values)
 
 
-def _patch_rms(height: np.ndarray, stokes: int) -> np.ndarray:
+def _patch_rms(height: np.ndarray, stokes: int, seen: np.ndarray) -> np.ndarray:
     """A robust rms (cell) in patches of 256 pixels or more, steadied by their neighbours'."""
     patches = ring_base(min(16, max(1, nside_of(height.size) // 16)))
+    if not seen.all():  # the sky that is not there counts as typical
+        height = np.where(seen, height, np.resize(height[seen], height.size))
     pixels = ring_to_nested(height).reshape(patches.npix(), -1)
     pixels = pixels[patches.ring2nest(np.arange(patches.npix())), :: 1 + pixels.shape[1] // 2048 * 2]
     own = _SIGMA_PER_MEDIAN[stokes] * np.median(pixels, axis=1)

@@ -43,6 +43,14 @@ def wholly_inside(mask: np.ndarray, nside: int) -> np.ndarray:
     return pixel_means(~mask, nside) == 0
 
 
+def mostly_inside(footprint: np.ndarray | None, nside: int) -> np.ndarray:
+    """The pixels at `nside` that stand for a footprint, however small; all, if there is none."""
+    if footprint is None:
+        return np.ones(12 * nside**2, bool)
+    share = pixel_means(footprint, nside)
+    return share >= 0.75 * share.max()
+
+
 def eroded(kept: np.ndarray) -> np.ndarray:
     """A binary mask less the pixels that touch its holes."""
     neighbours, smaller = ring_base(nside_of(kept.size)).neighbors(np.flatnonzero(~kept)), kept.copy()

@@ -33,6 +33,8 @@ def open_parts(objects: Objects, parts: Sequence[Part], rows: Sequence[int] | No
     members = members if rows is None else [members[row] for row in rows]
     lazy = {}
     for name, block_shape in parts[0].blocks.items():
+        if not block_shape:  # a single value is read at once, so that graphs can depend on it
+            continue
         arrays, variable = (
             [zarr.open_array(store, path=name, mode="r", zarr_format=3) for store in stores],
             dataset[name],

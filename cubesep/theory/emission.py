@@ -57,6 +57,11 @@ def spinning_dust(freq: float, reference: float, peak: Parameter, width: float) 
     return (reference / freq) ** 2 * np.exp((np.log(reference / peak) ** 2 - np.log(freq / peak) ** 2) / (2 * width**2))
 
 
+def mu_distortion(freq: float) -> float:
+    """µK_RJ per unit of the chemical potential µ, at a fixed number of photons."""
+    return float(1e6 * T_CMB * (1 / 2.1923 - T_CMB / (freq * KELVIN_PER_GHZ)) * rj_per_cmb(freq))
+
+
 def thermal_sz(freq: float) -> float:
     """µK_RJ per unit of Compton y."""
     x = freq * KELVIN_PER_GHZ / T_CMB

@@ -13,7 +13,6 @@ import numpy as np
 from cubesep.cube.lazy import lazy_variables, task, whole_block
 from cubesep.errors import InputError
 from cubesep.separators.commander import masks
-from cubesep.separators.commander.components import MAIN
 from cubesep.separators.commander.global_fit import (
     Priors,
     Sample,
@@ -23,10 +22,12 @@ from cubesep.separators.commander.global_fit import (
     with_positive_floor,
 )
 from cubesep.separators.commander.levels import LevelGraph, level_map, starting_values, tables_of
-from cubesep.separators.commander.noise import PATTERN_NSIDE, ChannelNoise, variance_through
 from cubesep.separators.commander.polarization import patch_parameters
 from cubesep.separators.commander.setting import GAIN, GLOBALS, Setting
+from cubesep.separators.components import MAIN
 from cubesep.separators.covariances import fainter_share
+from cubesep.separators.coverage import Coverage
+from cubesep.separators.noise import PATTERN_NSIDE, ChannelNoise, variance_through
 from cubesep.sphere.healpix import npix_of, nside_of, ring_base
 from cubesep.sphere.resample import pixel_means
 from cubesep.sphere.windows import ratio
@@ -39,8 +40,8 @@ _SAMPLED_SHARE = 0.75
 class LadderFit:
     """The delayed choices, fits, masks and fills of all the levels. `options` is the Commander."""
 
-    def __init__(self, options: Any, graphs: Sequence[LevelGraph], noise: Sequence[Any], own: Sequence[Any]) -> None:
-        self._options, self.graphs, self._noise, self._own = options, graphs, noise, own
+    def __init__(self, options: Any, graphs: Sequence[LevelGraph], noise: Sequence[Any], coverage: Coverage) -> None:
+        self._options, self.graphs, self._noise, self._coverage = options, graphs, noise, coverage
         dataset = graphs[0].dataset
         self._pattern = task(_patterns, noise, dataset.sizes["mask_field"])
         nominal = np.tile(np.eye(len(GLOBALS))[GAIN], (dataset.sizes["channel"], 1))
@@ -64,6 +65,7 @@ class LadderFit:
                 self.masks[graph.level.name],
                 options.seed,
                 options.fill_tolerance,
+                coverage.inside(graph.group),
             )
             for graph in graphs
         ]
@@ -80,7 +82,7 @@ class LadderFit:
         setting = graph.unchosen(self._variances[-1], self._pattern, *fitted)
         if is_first:
             deconvolution = [ratio(window, level.transfer) for window in graph.windows]
-            self._share = task(fainter_share, graph.alms, deconvolution)
+            self._share = task(fainter_share, graph.alms, deconvolution, self._coverage.inside(graph.group))
         sample = self._sample(graph, noise, _SAMPLED_SHARE)
         given = level.options.components or (is_first and (options.p.components if graph.group else options.components))
         if graph.group:
@@ -106,7 +108,9 @@ class LadderFit:
 
     def _sample(self, graph: LevelGraph, noise: Sequence[Any], share: float) -> Any:
         level = graph.level
-        pixels = task(_sampled_pixels, level.nside, self._share, share, self._own[graph.group])
+        own = self._coverage.weight(graph.group, graph.dataset["channel"].values.tolist())
+        stride = task(_stride, level.nside, self._coverage.share(graph.group))
+        pixels = task(_sampled_pixels, level.nside, stride, self._share, share, own)
         beam = graph.dataset["transfer"].values[graph.group, : level.lmax + 1]
         shape = level.window * beam if (level.window * beam).any() else level.transfer * (np.arange(beam.size) >= 2)
         if not graph.group:  # more modes then count, so chance correlations with the CMB count less
@@ -117,7 +121,7 @@ class LadderFit:
             task(_at, task(level_map, *pair, level.nside), pixels) for pair in zip(graph.alms, windows, strict=True)
         ]
         variance = task(_variances, noise, windows, graph.group, np.ones(len(windows), bool))
-        oversampling = max(1, npix_of(level.nside) / _stride(level.nside) / graph.noise_modes)
+        oversampling = task(_oversampling, stride, npix_of(level.nside) / graph.noise_modes)
         return task(_as_sample, oversampling, pixels, [task(_at, one, pixels) for one in graph.maps], band, variance)
 
     def _mask(self, graph: LevelGraph) -> None:
@@ -139,6 +143,7 @@ class LadderFit:
             self.masks[earlier[-1].level.name] if earlier else None,
             carbon,
             self._options.source_threshold if earlier and not graph.group else None,
+            self._coverage.inside(graph.group),
         )
         graph.trusted = task(getattr, self.masks[graph.level.name], "confidence")
 
@@ -218,12 +223,18 @@ def _variances(
     return _placed(np.full(places.size, np.nan), places, np.array(variances))
 
 
-def _stride(nside: int) -> int:
-    return npix_of(nside) // _SAMPLED_PIXELS | 1
+def _stride(nside: int, sky_share: float) -> int:
+    return int(sky_share * npix_of(nside)) // _SAMPLED_PIXELS | 1
 
 
-def _sampled_pixels(nside: int, share: np.ndarray, largest_share: float, own: np.ndarray | None) -> np.ndarray:
-    pixels = np.arange(0, npix_of(nside), _stride(nside))
+def _oversampling(stride: int, pixels_per_mode: float) -> float:
+    return max(1, pixels_per_mode / stride)
+
+
+def _sampled_pixels(
+    nside: int, stride: int, share: np.ndarray, largest_share: float, own: np.ndarray | None
+) -> np.ndarray:
+    pixels = np.arange(0, npix_of(nside), stride)
     angles = ring_base(nside).pix2ang(pixels)
     kept = share[ring_base(nside_of(share.size)).ang2pix(angles)] <= largest_share
     if own is not None:

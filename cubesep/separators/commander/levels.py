@@ -14,9 +14,9 @@ import xarray as xr
 from cubesep.cube.lazy import shared_value, task, whole_block
 from cubesep.separators.commander.ladder import Level, LevelOptions
 from cubesep.separators.commander.model import Model, Tables
-from cubesep.separators.commander.noise import variance_through
 from cubesep.separators.commander.pixels import signal
 from cubesep.separators.commander.setting import GAIN, Setting
+from cubesep.separators.noise import variance_through
 from cubesep.sphere.alm import filtered
 from cubesep.sphere.healpix import npix_of, nside_of, ring_base, synthesize
 from cubesep.sphere.resample import pixel_means

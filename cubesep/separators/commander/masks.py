@@ -7,14 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from cubesep.separators.commander.ladder import Level
-from cubesep.separators.commander.noise import variance_through
+from cubesep.separators.noise import variance_through
 from cubesep.sphere.constrained import constrained_fill
 from cubesep.sphere.detection import find_sources, hole_radii
 from cubesep.sphere.dipole import dipole_harmonics, fit_dipole
 from cubesep.sphere.healpix import analyse, synthesize
 from cubesep.sphere.inpaint import Inpainter
 from cubesep.sphere.points import outside_discs
-from cubesep.sphere.resample import pixel_means, resample, wholly_inside
+from cubesep.sphere.resample import mostly_inside, pixel_means, resample, wholly_inside
 from cubesep.sphere.windows import gaussian_beam
 from cubesep.theory.spectra import fiducial_spectra
 
@@ -50,6 +50,7 @@ def level_masks(
     earlier: Masks | None,
     carbon: Carbon | None,
     source_threshold: float | None,
+    inside: np.ndarray | None,
 ) -> Masks:
     """From a level's CMB (stokes, cell) and its `FIGURES`.
 
@@ -58,6 +59,7 @@ def level_masks(
     """
     chi2, noise, converged, foreground = figures
     nside, coarse = level.nside, max(2, level.nside // 2)
+    seen = mostly_inside(inside, nside)
     beam = gaussian_beam(2 * level.options.fwhm_arcmin, min(level.lmax, 2 * coarse))[:1]
 
     def smooth(values: np.ndarray) -> np.ndarray:
@@ -70,11 +72,15 @@ def level_masks(
         )
         ** 0.5
     )
-    rms, typical = variance_through(_cmb_spectrum(level).mean(axis=0), np.ones(level.lmax + 1)) ** 0.5, np.median(error)
+    rms, typical = (
+        variance_through(_cmb_spectrum(level).mean(axis=0), np.ones(level.lmax + 1)) ** 0.5,
+        np.median(error[seen]),
+    )
     limits = [max(share * rms, multiple * typical) for share, multiple in (_PROCESSING_LIMITS, _CONFIDENCE_LIMITS)]
     masks = [(error <= limit) & (converged > 0) for limit in limits]
     if level.options.chi2_threshold:
         masks[0] = (smooth(chi2) <= level.options.chi2_threshold) & (converged > 0)
+    masks = [mask & seen for mask in masks]
     if carbon:
         intensity = pixel_means(carbon.intensity, nside)
         for mask, limit in zip(masks, limits, strict=True):
@@ -83,24 +89,31 @@ def level_masks(
         masks = [mask & wholly_inside(before, nside) for mask, before in zip(masks, earlier, strict=False)]
     if source_threshold:
         calm = cmb.copy()
-        Inpainter(masks[0]).fill(calm)
-        found = find_sources(analyse(calm, min(level.lmax, 2 * nside)), level.transfer, source_threshold)
+        Inpainter(masks[0] | ~seen).fill(calm)
+        found = find_sources(analyse(calm, min(level.lmax, 2 * nside)), level.transfer, source_threshold, inside)
         masks[0] &= outside_discs(found.angles, hole_radii(found.significance, level.transfer), nside)
     return Masks(masks[0], masks[0] & masks[1], error)
 
 
 def filled_harmonics(
-    level: Level, cmb: np.ndarray, noise: np.ndarray, masks: Masks, seed: int, tolerance: float
+    level: Level,
+    cmb: np.ndarray,
+    noise: np.ndarray,
+    masks: Masks,
+    seed: int,
+    tolerance: float,
+    inside: np.ndarray | None,
 ) -> tuple[np.ndarray, float]:
     """A level's CMB with a constrained realization in its processing mask, and the solver's relative residual."""
     spectrum, kept = _cmb_spectrum(level), masks.processing
     shape = level.transfer**2 / variance_through(np.ones(level.lmax + 1), level.transfer)
-    spectrum = spectrum + float(np.median(noise)) ** 2 * shape
+    seen = mostly_inside(inside, level.nside)
+    spectrum = spectrum + float(np.median(noise[seen])) ** 2 * shape
     if len(cmb) == 1 and kept.any():
         cmb = cmb - synthesize(
             dipole_harmonics(fit_dipole(cmb[0], kept, spectrum[0], masks.error), 1)[None], level.nside
         )
         spectrum[0, :2] = spectrum[0, 2]
     rng = np.random.default_rng([seed, *level.name.encode()])
-    filled, residual = constrained_fill(cmb, kept, spectrum, rng, tolerance)
+    filled, residual = constrained_fill(cmb, kept | ~seen, spectrum, rng, tolerance)
     return analyse(filled, level.lmax), residual

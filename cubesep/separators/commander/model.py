@@ -10,7 +10,7 @@ from scipy.linalg import null_space
 
 from cubesep.errors import InputError
 from cubesep.instrument.bandpass import Bandpass
-from cubesep.separators.commander.components import Component
+from cubesep.separators.components import Component
 
 DEGREE = 6
 _NODES = np.cos(np.pi * (np.arange(2 * DEGREE) + 0.5) / (2 * DEGREE))

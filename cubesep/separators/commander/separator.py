@@ -11,32 +11,32 @@ import numpy as np
 import xarray as xr
 from pydantic import BeforeValidator, Field
 
-from cubesep.cube.lazy import lazy_mask, task, whole_block
+from cubesep.cube.lazy import task, whole_block
 from cubesep.cube.schema import FIELDS, labels
 from cubesep.errors import InputError
 from cubesep.instrument.bandpass import Bandpass
 from cubesep.options import Listed, Named, Options
-from cubesep.separators.base import Separator, check_known, fit_weight, observed_pixels, with_mask
-from cubesep.separators.commander.components import BUILT_IN, CANDIDATES, Component, resolved
+from cubesep.separators.base import Separator, check_known, with_mask
 from cubesep.separators.commander.fitting import LadderFit
 from cubesep.separators.commander.global_fit import Priors
 from cubesep.separators.commander.ladder import Level, LevelOptions, ladder
 from cubesep.separators.commander.levels import FIGURES, LevelGraph, stored
 from cubesep.separators.commander.model import Tables, build_tables, parameter_names, to_physical, unfixed
-from cubesep.separators.commander.noise import channel_noise
 from cubesep.separators.commander.sampling import Sampling
 from cubesep.separators.commander.setting import GLOBALS
 from cubesep.separators.commander.solution import CommanderSolution, joined
+from cubesep.separators.components import BUILT_IN, CANDIDATES, Component, resolved
+from cubesep.separators.coverage import Coverage
 from cubesep.separators.distinct import after, checked_distinct
+from cubesep.separators.noise import channel_noise
 from cubesep.separators.resolution import Resolution
 from cubesep.separators.solution import (
     Cubes,
     Solution,
     calibrated,
     channel_harmonics,
-    fitted_key,
     full_maps,
-    with_corrections,
+    with_offset,
 )
 from cubesep.sphere.alm import add_filtered
 from cubesep.sphere.constrained import TOLERANCE
@@ -99,7 +99,7 @@ class Commander(Separator):
     fill_tolerance: float = Field(TOLERANCE, ge=1e-10, le=0.1)
     seed: int = Field(0, ge=0)
 
-    def build(self, cubes: Cubes, resolution: Resolution, fields: int) -> Solution:
+    def build(self, cubes: Cubes, resolution: Resolution, fields: int, coverage: Coverage) -> Solution:
         if not self.temperature and (fields == 1 or self.mode == "gibbs"):
             raise InputError("commander's temperature: false needs Q and U, and leaves nothing for mode: gibbs")
         levels = [
@@ -113,22 +113,19 @@ class Commander(Separator):
         dataset["transfer"][0] *= self.temperature
         alms, deconvolution = channel_harmonics(dataset["channel_lmax"], full_maps(cubes), cubes)
         distinct = checked_distinct(cubes, fields, first=int(not self.temperature))
-        whole, groups = [task(after, whole_block(alm), distinct) for alm in alms], dataset.sizes["mask_field"]
-        own = [
-            task(fit_weight, observed_pixels(cubes), lazy_mask(self.fit_mask, "fit_mask"), row) for row in range(groups)
-        ]
+        whole, groups = [task(after, whole_block(alm), distinct) for alm in alms], coverage.groups
         graphs = [LevelGraph(level, dataset, whole, deconvolution) for level in levels]
-        fit = LadderFit(self, graphs, channel_noise(cubes, whole, groups), own)
+        fit = LadderFit(self, graphs, channel_noise(list(cubes), whole, coverage), coverage)
         dataset = dataset.assign(fit.variables())
 
         filled = [task(operator.getitem, fill, 0) for fill in fit.fills]
         hybrid, unmasked = task(_hybrid, tuple(levels), filled, dataset["transfer"].values), CommanderSolution(dataset)
         linear = unmasked.combine(calibrated(alms, unmasked.frozen("gain")), deconvolution)
-        dataset = with_corrections(dataset, task(operator.sub, hybrid, whole_block(linear)), cubes)
+        dataset = with_offset(dataset, task(operator.sub, hybrid, whole_block(linear)))
         last = {level.rows.start: fit.masks[level.name] for level in levels}
         masks = task(_confidence, [last.get(group) for group in range(groups)], resolution.nside)
         fitted = da.from_delayed(hybrid, linear.shape, np.complex64)
-        return CommanderSolution(with_mask(dataset, masks, cubes), {fitted_key(alms, deconvolution): fitted})
+        return CommanderSolution(with_mask(dataset, masks, coverage), fitted)
 
     def priors(self, graph: LevelGraph) -> Priors:
         options, names = self.globals, list(graph.level.channels)

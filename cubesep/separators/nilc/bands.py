@@ -87,6 +87,8 @@ def weighted_sum(needlets: Iterable[np.ndarray], weights: np.ndarray, window: np
 
 def clean_band(channels: Channels, weights: np.ndarray, window: np.ndarray) -> np.ndarray:
     """`weighted_sum` of the channels seen through `window`, holding one needlet map at a time."""
+    if not channels:
+        return np.zeros(1, np.complex64)
     grid = grid_for(window, weights.shape[1])
     scratch = np.empty(grid.shape, np.float32)
     return weighted_sum((channels.needlet(c, window, grid, scratch) for c in range(len(channels))), weights, window)

@@ -9,12 +9,19 @@ import numba
 import numpy as np
 
 from cubesep.sphere.gauss_grid import GaussGrid
+from cubesep.sphere.healpix import nside_of, ring_base
 
 
 def cell_centres(rows: int) -> tuple[np.ndarray, np.ndarray]:
     """Colatitudes and longitudes of a grid of `rows` by 2 `rows` cells."""
     angles = (np.arange(2 * rows) + 0.5) * np.pi / rows
     return angles[:rows], angles
+
+
+def at_centres(values: np.ndarray, rows: int) -> np.ndarray:
+    """A HEALPix map at the cells' centres."""
+    angles = np.stack(np.meshgrid(*cell_centres(rows), indexing="ij"), axis=-1)
+    return values[ring_base(nside_of(values.size)).ang2pix(angles)]
 
 
 @dataclass(frozen=True)

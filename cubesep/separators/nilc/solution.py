@@ -40,8 +40,9 @@ class Layout:
         """The harmonics (field, lm) of the output, from those of each field's cleaned bands."""
         total = np.zeros((len(bands), alm_size(self.windows.shape[1] - 1)), np.complex64)
         for field, cleaned in enumerate(bands):
+            reached = self.used[field].any(axis=1) @ self.windows**2
             for window, alm in zip(self.windows, cleaned, strict=True):
-                add_filtered(total[field], alm, window * ratio(self.transfer[field], scale[field]))
+                add_filtered(total[field], alm, window * ratio(self.transfer[field], scale[field] * reached))
         return total
 
 

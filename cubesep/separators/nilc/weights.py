@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from cubesep.errors import InputError
+from cubesep.separators.least_variance import cross_covariance, least_variance_of
 from cubesep.separators.nilc.bands import Channels, domain_sigma, grid_for, weighted_sum
 from cubesep.separators.nilc.cells import CellSums, cell_sums, smooth
 from cubesep.sphere.alm import multipole_block
@@ -18,7 +19,6 @@ from cubesep.sphere.healpix import nside_of
 from cubesep.sphere.needlets import band_limit, mode_count
 from cubesep.sphere.resample import pixel_means
 
-_RIDGE = 1e-13  # on a unit diagonal: the rounding of float32 maps, so that no covariance is singular
 _MULTIPOLES_PER_BIN = 20
 _BRIGHTNESS_SIGMA = 0.04
 _BRIGHTEST_TYPICAL = 80
@@ -28,16 +28,8 @@ PRIOR_LIMITS = (512, 360, 256, 180, 128, 90)
 _LARGEST_CHI2_PER_WEIGHT = 2
 
 
-def ilc_weights(covariance: np.ndarray) -> np.ndarray:
-    """C⁻¹a / aᵀC⁻¹a for covariances (..., channel, channel) in µK_CMB, where a is all ones."""
-    scale = 1 / np.sqrt(np.diagonal(covariance, axis1=-2, axis2=-1))
-    correlation = covariance * scale[..., :, None] * scale[..., None, :] + _RIDGE * np.eye(scale.shape[-1])
-    weights = np.linalg.solve(correlation, scale[..., None])[..., 0] * scale
-    return weights / weights.sum(axis=-1, keepdims=True)
-
-
-def cleaned_spectrum(channels: Channels, lmax: int, *, falling: bool) -> np.ndarray:
-    """A smooth C_ℓ of what a harmonic ILC leaves: the CMB, and the noise and foregrounds that come with it."""
+def cleaned_spectrum(channels: Channels, target: np.ndarray, lmax: int, *, falling: bool) -> np.ndarray:
+    """A smooth C_ℓ of what a harmonic ILC leaves: the `target` (channel, 1), and what comes with it."""
     tilt = np.maximum(np.arange(lmax + 1.0), 1) ** falling  # flattens a C_ℓ ∝ 1/ℓ² within a bin
     edges = [2]
     while edges[-1] + 10 <= lmax or len(edges) == 1:
@@ -46,58 +38,84 @@ def cleaned_spectrum(channels: Channels, lmax: int, *, falling: bool) -> np.ndar
     centres, power = [], []
     for start, stop in itertools.pairwise(edges):
         ells = range(start, stop, max(1, (stop - start) // (_MULTIPOLES_PER_BIN if start < 60 else 4)))
+        members = [c for c, window in enumerate(channels.deconvolution) if window.size > ells[-1]]
         modes = np.array(
             [
                 np.concatenate([multipole_block(alm, ell) * (window[ell] * tilt[ell]) for ell in ells])
-                for alm, window in zip(channels.alms, channels.deconvolution, strict=True)
-                if window.size > ells[-1]
+                for alm, window in ((channels.alms[c], channels.deconvolution[c]) for c in members)
             ]
         )
         centres.append((ells[0] + ells[-1]) / 2)
-        power.append(np.mean((ilc_weights(modes @ modes.T) @ modes) ** 2))
+        power.append(np.mean((least_variance_of(modes @ modes.T, target[members]) @ modes) ** 2))
     return np.exp(np.interp(np.arange(lmax + 1), centres, np.log(power))) / tilt**2
 
 
 class BandFit(NamedTuple):
     weights: np.ndarray  # (channel, theta, phi)
-    cleaned: np.ndarray  # the harmonics of this band of the fitted sky
+    cleaned: np.ndarray | None  # the harmonics of this band of the fitted sky
     prior_lmax: np.ndarray
 
 
+def band_sums(
+    channels: Channels, window: np.ndarray, scale: np.ndarray, rows: int, fit_weight: np.ndarray | None
+) -> tuple[CellSums, np.ndarray]:
+    """The sums over each cell of the channels seen through `window * scale`, and those needlet maps."""
+    grid = grid_for(window, rows)
+    needlets = channels.needlets(window * scale, grid)
+    sums = cell_sums(needlets, grid, rows, None if fit_weight is None else _on_grid(fit_weight, grid))
+    if not sums.covered.any():
+        raise InputError("fit_mask leaves no observed sky to fit: keep more of it")
+    return sums, needlets
+
+
 def fit_band(
-    channels: Channels,
+    sets: Sequence[Channels],
     window: np.ndarray,
     scale: np.ndarray,
+    laws: np.ndarray,
     *,
     modes: float,
     rows: int,
     fit_weight: np.ndarray | None,
-    cmb_share: np.ndarray | None,
+    target_share: np.ndarray | None,
 ) -> BandFit:
     """Local weights for the channels seen through `window * scale`, from domains that hold `modes`.
 
-    With `cmb_share`, the CMB's part of the cleaned power at each ℓ, the covariances are pooled with a prior.
+    `sets` are the full mission, or a half-sum and a half-difference. With `target_share`, the target's part of the
+    cleaned power at each ℓ, the covariances are pooled with a prior.
     """
-
-    def sums_of(needlets: np.ndarray, grid: GaussGrid) -> CellSums:
-        return cell_sums(needlets, grid, rows, None if fit_weight is None else _on_grid(fit_weight, grid))
-
-    def sums_through(other_window: np.ndarray) -> CellSums:
-        other_grid = grid_for(other_window, rows)
-        return sums_of(channels.needlets(other_window * scale, other_grid), other_grid)
-
-    grid = grid_for(window, rows)
-    needlets = channels.needlets(window * scale, grid)
-    sums = sums_of(needlets, grid)
-    if not sums.covered.any():
-        raise InputError("fit_mask leaves no observed sky to fit: keep more of it")
-    if cmb_share is None:
+    channels, sigma = sets[0], domain_sigma(window, modes)
+    sums, needlets = band_sums(channels, window, scale, rows, fit_weight)
+    if target_share is None:
         # Only where a fit mask leaves a domain empty does this count.
-        prior, prior_lmax = 1e-9 * sums.mean(np.ones_like(sums.area)), 0
+        typical = np.ones_like(sums.area)
+        prior = _Prior(sums.mean(typical), typical, 1e-9, 0)
     else:
-        prior, prior_lmax = _prior(sums, window, modes, cmb_share[: channels.lmax + 1], sums_through)
-    weights = np.moveaxis(ilc_weights(sums.local(domain_sigma(window, modes)) + prior), -1, 0).astype(np.float32)
-    return BandFit(weights, weighted_sum(needlets, weights, window), np.array(prior_lmax))
+        reach = channels.lmax if len(sets) == 1 else band_limit(window)  # other multipoles have other noise
+        prior = _prior(
+            sums,
+            window,
+            laws,
+            modes,
+            target_share[: reach + 1],
+            lambda wider: band_sums(channels, wider, scale, rows, fit_weight)[0],
+        )
+    covariance = sums.local(sigma) + prior.strength * prior.covariance
+    if len(sets) > 1:
+        noise = band_sums(sets[1], window, scale, rows, fit_weight)[0]
+        pooled_modes = min(modes * (1 + prior.strength) ** 2, mode_count(window) * sums.covered.sum() / (4 * np.pi))
+        covariance = cross_covariance(
+            covariance, noise.local(sigma) + prior.strength * noise.mean(prior.typical), pooled_modes
+        )
+    weights = np.moveaxis(least_variance_of(covariance, laws), -1, 0).astype(np.float32)
+    return BandFit(weights, weighted_sum(needlets, weights, window) if len(sets) == 1 else None, np.array(prior.lmax))
+
+
+class _Prior(NamedTuple):
+    covariance: np.ndarray
+    typical: np.ndarray  # the cells' weights in it
+    strength: float
+    lmax: int  # the last multipole that it was taken from
 
 
 def _on_grid(fit_weight: np.ndarray, grid: GaussGrid) -> np.ndarray:
@@ -108,49 +126,50 @@ def _on_grid(fit_weight: np.ndarray, grid: GaussGrid) -> np.ndarray:
 def _prior(
     sums: CellSums,
     window: np.ndarray,
+    laws: np.ndarray,
     modes: float,
-    cmb_share: np.ndarray,
+    target_share: np.ndarray,
     sums_through: Callable[[np.ndarray], CellSums],
-) -> tuple[np.ndarray, int]:
-    """The covariance of the typical sky, times its strength, and the last multipole that it was taken from.
+) -> _Prior:
+    """The covariance of the typical sky.
 
     Added to a local covariance, it decides the directions in which the local sky is no brighter than usual, where a
     small domain would mostly fit chance correlations with the CMB. Brighter directions stay local.
     """
     ell = np.arange(window.size)
-    share = np.average(cmb_share, weights=((2 * ell + 1) * window**2)[: cmb_share.size])
+    share = np.average(target_share, weights=((2 * ell + 1) * window**2)[: target_share.size])
     brightest = 1 + (_BRIGHTEST_TYPICAL - 1) * share
     typical = _typical_cells(sums, brightest)
     own = prior = sums.mean(typical)
     prior_lmax = band_limit(window)
-    free_weights = len(own) - 1
+    free_weights = len(own) - laws.shape[1]
 
     # Higher multipoles hold the same foregrounds against far more CMB modes. Take the widest range whose weights
     # clean this band as well as its own do, to within chance.
     sky_modes = (
         mode_count(window) * (typical * sums.covered).sum() ** 2 / (typical**2 * sums.covered).sum() / (4 * np.pi)
     )
-    least_variance = _variance(own, own)
+    least_variance = _variance(own, own, laws)
     for limit in PRIOR_LIMITS if free_weights else ():
-        end = min(limit, cmb_share.size)
+        end = min(limit, target_share.size)
         if end <= band_limit(window) + 1 or limit > 2.9 * max(end, PRIOR_LIMITS[-1] / 2):
             continue  # no wider than the band, or no different from the next limit
         tail = np.zeros_like(window)
-        tail[:end] = cmb_share[:end] * np.cos(np.pi * np.maximum(ell[:end] / limit - 0.5, 0))
+        tail[:end] = target_share[:end] * np.cos(np.pi * np.maximum(ell[:end] / limit - 0.5, 0))
         wide = np.where(ell <= window.argmax(), window, np.maximum(window, tail))
         wide_sums = sums_through(wide * math.sqrt(((2 * ell + 1) @ window**2) / ((2 * ell + 1) @ wide**2)))
         candidate = wide_sums.mean(_typical_cells(wide_sums, brightest))
-        if sky_modes * (_variance(candidate, own) / least_variance - 1) < _LARGEST_CHI2_PER_WEIGHT * free_weights:
+        if sky_modes * (_variance(candidate, own, laws) / least_variance - 1) < _LARGEST_CHI2_PER_WEIGHT * free_weights:
             prior, prior_lmax = candidate, end - 1
             break
 
     # Local weights bias the band's power by 2 free_weights / (modes (1 + strength)); its scatter is √(2 / all modes).
     unbiased = free_weights * math.sqrt(2 * mode_count(window)) / (_BIAS_PER_SCATTER * modes) - 1
-    return max(_STRONGEST_PRIOR * share, unbiased, 1e-3) * prior, prior_lmax
+    return _Prior(prior, typical, max(_STRONGEST_PRIOR * share, unbiased, 1e-3), prior_lmax)
 
 
-def _variance(fitted_to: np.ndarray, covariance: np.ndarray) -> float:
-    weights = ilc_weights(fitted_to)
+def _variance(fitted_to: np.ndarray, covariance: np.ndarray, laws: np.ndarray) -> float:
+    weights = least_variance_of(fitted_to, laws)
     return max(float(weights @ covariance @ weights), 1e-38)
 
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from cubesep.errors import InputError
+from cubesep.separators.least_variance import least_variance_of
 from cubesep.sphere.alm import filtered_sum
 from cubesep.sphere.bins import bin_edges, binned
 from cubesep.sphere.gauss_grid import gauss_grid
 from cubesep.sphere.windows import cut_or_padded, gaussian_beam, ratio, sigma_radians
 
-_RIDGE = 1e-12
 _LADDER = 2 ** np.arange(-0.5, 5.6, 0.5)  # trial widths of a template's smoothing, times 1 / ℓmax
 
 
@@ -84,9 +84,9 @@ class Cleaning:
                 for beam in ladder:
                     windows[template] = widest[template] * beam
                     moments = (windows * with_target).sum(axis=1)
-                    removed.append(
-                        moments @ _solved(np.einsum("tl,ul,tul->tu", windows * weight, windows, products), moments)
-                    )
+                    covariance = np.einsum("tl,ul,tul->tu", windows * weight, windows, products)
+                    unit = least_variance_of(covariance, moments[:, None])
+                    removed.append(ratio(np.ones(1), unit @ covariance @ unit))  # mᵀC⁻¹m
                 windows[template] = widest[template] * ladder[int(np.argmax(removed))]
         return replace(self, smoothing=smoothing)
 
@@ -114,7 +114,7 @@ class Cleaning:
         sums = np.array(moments)[:, mask].swapaxes(0, 1)
         # At unit response: else a template that holds the CMB would be used to cancel it.
         cmb = np.column_stack([self.signs.sum(axis=1) * self.smoothing.any(axis=2), np.ones(len(self.targets))])
-        weights = _solved(sums, cmb)
+        weights = least_variance_of(sums, cmb[..., None])
         coefficients = -weights[..., :-1] / np.where(weights[..., -1:] == 0, 1, weights[..., -1:])
         # A template that holds the CMB must weigh the same in Q and U, or E would leak into B.
         shared = self.signs.sum(axis=1) != 0
@@ -133,17 +133,9 @@ class Cleaning:
         )
         usable = combined[:, None] & (self.resolution > 0) & (np.abs(response) > 0.1)
         in_bins = np.logical_and.reduceat(usable, edges[:-1], axis=1).T
-        weights = _solved(covariance * in_bins[:, None] * in_bins[..., None], in_bins.astype(float))
-        weights = ratio(weights, weights.sum(axis=1, keepdims=True))
+        weights = least_variance_of(covariance * in_bins[:, None] * in_bins[..., None], in_bins[..., None])
         smooth = np.array([np.interp(ell, binned(ell, edges), row) for row in weights.T]) * usable
         smooth = np.where(smooth.sum(axis=0) > 0.1, smooth, usable)
         if not usable[:, 2:].any(axis=0).all():
             raise InputError("sevem's templates cancel the CMB in the cleaned maps: use differences of channels")
         return replace(self, combination=ratio(smooth, smooth.sum(axis=0)) / np.where(usable, response, 1))
-
-
-def _solved(covariance: np.ndarray, vector: np.ndarray) -> np.ndarray:
-    """Whatever the scales of the rows. Those that are empty get zero."""
-    scale = ratio(np.ones(1), np.sqrt(np.abs(np.diagonal(covariance, axis1=-2, axis2=-1))))
-    correlation = covariance * scale[..., None] * scale[..., None, :] + _RIDGE * np.eye(scale.shape[-1])
-    return np.linalg.solve(correlation, (vector * scale)[..., None])[..., 0] * scale

@@ -10,12 +10,14 @@ import numpy as np
 import xarray as xr
 
 from cubesep.cube.lazy import lazy_variables, shared_value, task
+from cubesep.cube.schema import ROWS
 from cubesep.separators.confidence import Confidence, confidence_masks
 from cubesep.separators.covariances import cross_spectra, fainter_share, flattening, masked, sky_weights
+from cubesep.separators.coverage import Coverage
 from cubesep.separators.resolution import Resolution
 from cubesep.separators.sevem import masks, sources
 from cubesep.separators.sevem.cleaning import Cleaning
-from cubesep.separators.sevem.solution import ROWS, SEVEMSolution
+from cubesep.separators.sevem.solution import SEVEMSolution
 from cubesep.separators.sevem.templates import FieldOptions, Scheme
 from cubesep.sphere.healpix import npix_of
 from cubesep.sphere.resample import eroded, pixel_means
@@ -35,7 +37,7 @@ class Group:
         options: FieldOptions,
         alms: Sequence[Any],
         deconvolution: Sequence[np.ndarray],
-        own_weight: Any,
+        coverage: Coverage,
         threshold: float,
     ) -> None:
         self.scheme = scheme
@@ -49,7 +51,8 @@ class Group:
         resolutions = unfitted["resolution"].isel(mask_field=group).sel(cleaned=scheme.cleaned).values
         start = _unfitted(scheme, list(self._kept), windows, resolutions)
 
-        share = task(fainter_share, self._alms, windows)
+        self._inside, own_weight = coverage.inside(group), coverage.weight(group, list(self._kept))
+        share = task(fainter_share, self._alms, windows, self._inside)
         fit_masks = task(masks.fit_masks, share, options.masked_share, list(self._kept.values()), own_weight, lmax)
         weights = task(sky_weights, share, None, own_weight, lmax)
         common = flattening(windows, lmax)
@@ -80,7 +83,9 @@ class Group:
         self.left = {}
         for index, (name, at) in enumerate(zip(scheme.cleaned, start.resolution, strict=True)):
             cleaned = task(Cleaning.one, self.cleaning, self._alms, index, at)
-            self.left[group, name] = task(sources.left_after_cleaning, cleaned, at, threshold, self._kept[name])
+            self.left[group, name] = task(
+                sources.left_after_cleaning, cleaned, at, threshold, self._kept[name], self._inside
+            )
         self.kept_after_cleaning = task(sources.kept_by_all, list(self.left.values()), resolution.nside)
 
     def _without_holes(self, kept: Sequence[Any]) -> Any:
@@ -95,11 +100,13 @@ class Group:
     def temperature_mask(self, options: masks.SEVEMConfidence) -> Any:
         nside = self._resolution.nside
         return self._without_holes(
-            [task(masks.temperature_mask, self._alms, self.cleaning, self._other, options, nside)]
+            [task(masks.temperature_mask, self._alms, self.cleaning, self._other, options, nside, self._inside)]
         )
 
     def polarization_mask(self, options: masks.SEVEMConfidence, noise: Any, others: Sequence[Any]) -> Any:
-        return self._without_holes([task(_dispersion_mask, self.combined, noise, options, self._resolution), *others])
+        return self._without_holes(
+            [task(_dispersion_mask, self.combined, noise, options, self._resolution, self._inside), *others]
+        )
 
 
 def _unfitted(scheme: Scheme, names: Sequence[str], deconvolution: Sequence[np.ndarray], at: np.ndarray) -> Cleaning:
@@ -129,11 +136,15 @@ def _kept_by_all(kept: Sequence[np.ndarray | None], nside: int) -> np.ndarray:
 
 
 def _dispersion_mask(
-    cleaned: np.ndarray, noise: np.ndarray | None, options: masks.SEVEMConfidence, resolution: Resolution
+    cleaned: np.ndarray,
+    noise: np.ndarray | None,
+    options: masks.SEVEMConfidence,
+    resolution: Resolution,
+    inside: np.ndarray | None,
 ) -> np.ndarray:
     local = Confidence(**options.model_dump(include={"p_filter_arcmin", "p_smoothing_arcmin", "p_threshold"}))
     fields = np.concatenate([cleaned[:1], cleaned])
-    return confidence_masks(fields, noise, local, resolution.fwhm_arcmin, resolution.nside, first=1)[0]
+    return confidence_masks(fields, noise, local, resolution.fwhm_arcmin, resolution.nside, (None, inside), first=1)[0]
 
 
 def variables(groups: Sequence[Group], dataset: xr.Dataset) -> dict[str, xr.Variable]:

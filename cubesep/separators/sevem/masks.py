@@ -14,7 +14,7 @@ from cubesep.separators.sevem.cleaning import Cleaning
 from cubesep.sphere.alm import filtered, lmax_of
 from cubesep.sphere.gauss_grid import gauss_grid
 from cubesep.sphere.healpix import nside_of, ring_base, synthesize
-from cubesep.sphere.resample import pixel_means, resample
+from cubesep.sphere.resample import mostly_inside, pixel_means, resample
 from cubesep.sphere.windows import cosine_rise, gaussian_beam, ratio
 
 OTHER_MASKED_SHARE = 0.1
@@ -42,7 +42,12 @@ def fit_masks(
 
 
 def temperature_mask(
-    alms: Sequence[np.ndarray], cleaning: Cleaning, other: Cleaning, options: SEVEMConfidence, nside: int
+    alms: Sequence[np.ndarray],
+    cleaning: Cleaning,
+    other: Cleaning,
+    options: SEVEMConfidence,
+    nside: int,
+    inside: np.ndarray | None,
 ) -> np.ndarray:
     """Where reconstructions disagree: neighbouring cleaned maps, and the fits within two masks."""
     coarse = min(nside, 256)
@@ -60,18 +65,19 @@ def temperature_mask(
         differences.append(seen(first - second))
     # The largest scales are left out of the dispersion, as chance would move it more than the foregrounds do.
     cmb = seen(filtered(combined, cosine_rise(0, min(30, cleaning.lmax / 4), cleaning.lmax)))
-    kept = np.logical_and.reduce([_before_plateau(np.abs(one - np.median(one)), cmb) for one in differences])
+    at = mostly_inside(inside, coarse)
+    kept = np.logical_and.reduce([_before_plateau(np.abs(one - np.median(one[at])), cmb, at) for one in differences])
     return smoothed_mask(kept, options.t_smoothing_arcmin, nside)
 
 
-def _before_plateau(difference: np.ndarray, cmb: np.ndarray) -> np.ndarray:
+def _before_plateau(difference: np.ndarray, cmb: np.ndarray, inside: np.ndarray) -> np.ndarray:
     """Remove the brightest pixels of a difference, and their neighbours, until the CMB's dispersion stops falling."""
     neighbours = ring_base(nside_of(cmb.size)).neighbors(np.arange(cmb.size))
     brightest = np.maximum(difference, np.where(neighbours >= 0, difference[neighbours], 0).max(axis=1))
-    order = np.argsort(brightest)
-    variance = (np.cumsum(cmb[order].astype(float) ** 2) / np.arange(1, cmb.size + 1))[::-1]
-    variance = variance[: int(_LARGEST_REMOVED_SHARE * cmb.size)]
-    chance = _PLATEAU + 2 / np.sqrt(cmb.size)
+    order = np.flatnonzero(inside)[np.argsort(brightest[inside])]
+    variance = (np.cumsum(cmb[order].astype(float) ** 2) / np.arange(1, order.size + 1))[::-1]
+    variance = variance[: 1 + int(_LARGEST_REMOVED_SHARE * order.size)]
+    chance = _PLATEAU + 2 / np.sqrt(order.size)
     removed = int(np.argmax(variance <= np.median(variance[variance.size // 2 :]) * (1 + chance)))
     return brightest <= brightest[order[-1 - removed]]
 
@@ -82,11 +88,12 @@ def smoothed_mask(kept: np.ndarray, fwhm_arcmin: float, nside: int) -> np.ndarra
     return resample(kept[None], gaussian_beam(max(fwhm_arcmin, fwhm_within(lmax)), lmax)[:1], nside)[0] > 0.5
 
 
-def brightest_residuals(polarization: np.ndarray, share: float, nside: int) -> np.ndarray:
+def brightest_residuals(polarization: np.ndarray, share: float, nside: int, inside: np.ndarray | None) -> np.ndarray:
     """The mask of all but the `share` of the sky where the smoothed P² of a cleaned map is greatest."""
     lmax = min(lmax_of(polarization.shape[1]), 256)
     coarse = min(nside, 128)
     beam = gaussian_beam(max(90, fwhm_within(lmax)), lmax)[1]
     square = (synthesize(filtered(polarization, beam), coarse) ** 2).sum(axis=0)
     wide = gaussian_beam(max(180, fwhm_within(2 * coarse)), 2 * coarse)[:1]
-    return pixel_means(ranks(resample(square[None], wide, coarse)[0]), nside) <= 1 - share
+    at = mostly_inside(inside, coarse)
+    return pixel_means(ranks(resample(square[None], wide, coarse)[0] * at), nside) <= 1 - share * at.mean()

@@ -13,25 +13,24 @@ from pydantic import Field
 from scipy.sparse.csgraph import connected_components
 
 from cubesep.cube.lazy import harmonics, lazy_mask, task, whole_block
-from cubesep.cube.schema import FIELDS, MASK_FIELDS, STOKES, labels, mask_fields, split_maps
+from cubesep.cube.schema import FIELDS, MASK_FIELDS, ROWS, STOKES, labels, mask_fields, split_maps
 from cubesep.errors import InputError
 from cubesep.separators.base import (
     Separator,
     array_option,
     check_known,
     cleaned_noise,
-    fit_weight,
-    observed_pixels,
     with_mask,
 )
 from cubesep.separators.covariances import FAINTEST_MASKED_BEAM
+from cubesep.separators.coverage import Coverage
 from cubesep.separators.distinct import after, checked_distinct
 from cubesep.separators.resolution import Resolution, channel_reach
 from cubesep.separators.sevem import fitting, sources
 from cubesep.separators.sevem.masks import SEVEMConfidence, brightest_residuals
-from cubesep.separators.sevem.solution import ROWS, SEVEMSolution, stray_dipole
+from cubesep.separators.sevem.solution import SEVEMSolution, stray_dipole
 from cubesep.separators.sevem.templates import FieldOptions, Scheme, choose_scheme
-from cubesep.separators.solution import Cubes, Solution, fitted_key, full_maps, with_corrections
+from cubesep.separators.solution import Cubes, Solution, full_maps, with_offset
 from cubesep.sphere.healpix import npix_of
 from cubesep.sphere.windows import last_above
 
@@ -70,7 +69,7 @@ class SEVEM(Separator):
     filter_filled_share: float = Field(0.05, ge=0, le=0.5)
     confidence: SEVEMConfidence = SEVEMConfidence()
 
-    def build(self, cubes: Cubes, resolution: Resolution, fields: int) -> Solution:
+    def build(self, cubes: Cubes, resolution: Resolution, fields: int, coverage: Coverage) -> Solution:
         options = [own.over(default) for own, default in zip((self.t, self.p), _DEFAULTS, strict=True)]
         schemes = [
             choose_scheme(
@@ -84,7 +83,9 @@ class SEVEM(Separator):
         dataset = self.described(_layout(cubes, schemes, resolution, fields), cubes, resolution)
         cubes = {name: cubes[name] for name in dataset["channel"].values}
         found = {
-            (group, name): self._sources(cubes[name], group, given, len(schemes) > 1 and name in schemes[1].channels)
+            (group, name): self._sources(
+                cubes[name], group, given, len(schemes) > 1 and name in schemes[1].channels, coverage.inside(group)
+            )
             for group, scheme in enumerate(schemes)
             for name in cubes
             if name in scheme.channels
@@ -93,7 +94,7 @@ class SEVEM(Separator):
 
         unfitted = SEVEMSolution(dataset)
         alms, deconvolution = unfitted.read(full_maps(cubes), cubes)
-        distinct, own = checked_distinct(cubes, fields), lazy_mask(self.fit_mask, "fit_mask")
+        distinct = checked_distinct(cubes, fields)
         groups = [
             fitting.Group(
                 unfitted,
@@ -102,7 +103,7 @@ class SEVEM(Separator):
                 options[group],
                 [task(after, whole_block(alm), distinct) for alm in alms],
                 deconvolution,
-                task(fit_weight, observed_pixels(cubes), own, group),
+                coverage,
                 self.source_threshold,
             )
             for group, scheme in enumerate(schemes)
@@ -112,7 +113,13 @@ class SEVEM(Separator):
         others = [lazy_mask(self.co_mask, "co_mask"), self._co_from_map()]
         if resolution.high_pass and fields > 1:
             filled, ringing = (
-                task(brightest_residuals, groups[1].combined, self.filter_filled_share + more, resolution.nside)
+                task(
+                    brightest_residuals,
+                    groups[1].combined,
+                    self.filter_filled_share + more,
+                    resolution.nside,
+                    coverage.inside(1),
+                )
                 for more in (0, _RINGING_SHARE)
             )
             dataset["kept_for_filter"] = "cell", da.from_delayed(filled, (npix_of(resolution.nside),), bool)
@@ -122,11 +129,11 @@ class SEVEM(Separator):
         masks = [groups[0].temperature_mask(self.confidence)]
         if fields > 1:
             masks.append(groups[1].polarization_mask(self.confidence, cleaned_noise(unmasked, cubes), others))
-        dataset = with_mask(dataset, task(np.stack, masks), cubes)
+        dataset = with_mask(dataset, task(np.stack, masks), coverage)
         cleaned = unmasked.combine(alms, deconvolution)
         offset = task(stray_dipole, whole_block(cleaned), whole_block(dataset["mask"].data), resolution.nside)
         fitted = da.from_delayed(task(operator.add, whole_block(cleaned), offset), cleaned.shape, np.complex64)
-        return SEVEMSolution(with_corrections(dataset, offset, cubes), {fitted_key(alms, deconvolution): fitted})
+        return SEVEMSolution(with_offset(dataset, offset), fitted)
 
     def _by_channel(self, option: str, cubes: Cubes) -> dict[tuple[int, str], Any]:
         """One of the user's options: for all, or by T and P, or by channel, or by T and P and then by channel."""
@@ -140,7 +147,7 @@ class SEVEM(Separator):
             given |= {(group, name): one for name, one in own.items() if one is not None}
         return given
 
-    def _sources(self, cube: xr.Dataset, group: int, given: Mapping[str, Any], polarized: bool) -> Any:
+    def _sources(self, cube: xr.Dataset, group: int, given: Mapping[str, Any], polarized: bool, inside: Any) -> Any:
         """The delayed holes of one channel in T or P: the user's, or else those that the wavelet finds."""
         name, transfer = cube.attrs["channel"], cube["transfer"].values[group]
         mask, catalog = (given[option].get((group, name)) for option in ("source_masks", "source_catalogs"))
@@ -153,8 +160,8 @@ class SEVEM(Separator):
                 catalog = task(sources.checked_catalog, whole_block(catalog.data), source)
             else:
                 catalog = sources.checked_catalog(catalog, source)
-            holes.append(task(sources.listed_by_user, catalog, alm, ROWS[group], transfer))
-        return holes or [task(sources.detected, alm, ROWS[group], transfer, self.source_threshold)]
+            holes.append(task(sources.listed_by_user, catalog, alm, ROWS[group], transfer, inside))
+        return holes or [task(sources.detected, alm, ROWS[group], transfer, self.source_threshold, inside)]
 
     def _co_from_map(self) -> Any:
         if self.co_map is None or self.co_mask is not None:

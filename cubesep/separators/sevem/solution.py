@@ -10,12 +10,12 @@ import numpy as np
 import xarray as xr
 
 from cubesep.cube.lazy import as_lazy, map_rows, maps_of, shared_value, task, whole_block
-from cubesep.cube.schema import leading_labels, split_maps
+from cubesep.cube.schema import ROWS, leading_labels, split_maps
 from cubesep.errors import InputError
 from cubesep.separators.resolution import Resolution
 from cubesep.separators.sevem.cleaning import Cleaning
 from cubesep.separators.sevem.sources import COLUMNS
-from cubesep.separators.solution import Cubes, Maps, Solution, channel_harmonics
+from cubesep.separators.solution import Cubes, Maps, Solution
 from cubesep.sphere.alm import alm_size, filtered, lmax_of
 from cubesep.sphere.dipole import dipole_harmonics, fit_dipole
 from cubesep.sphere.healpix import analyse, synthesize
@@ -23,19 +23,18 @@ from cubesep.sphere.inpaint import Inpainter
 from cubesep.sphere.windows import high_pass, ratio
 from cubesep.theory.spectra import fiducial_spectra
 
-ROWS = (slice(0, 1), slice(1, 3))  # of T and of P, among the fields or the Stokes parameters
 _ARRAYS = ("template_sign", "resolution", "template_window", "coefficient", "combination")
 
 
 class SEVEMSolution(Solution):
     """`coefficient` (stokes, cleaned, template) and `combination` (mask_field, cleaned, ell). See docs/sevem.md."""
 
-    def read(self, maps: Maps, cubes: Cubes) -> tuple[list[da.Array], list[np.ndarray]]:
+    def edited(self, maps: Maps) -> Maps:
         for index, name in enumerate(maps):
             if maps[name].sizes["cell"] != self[f"kept_{index}"].shape[1]:
                 raise InputError(f"channel {name} must have the Nside that it was fitted at, as its holes are pixels")
-        filled = {name: inpainted(one, self.frozen(f"kept_{index}")) for index, (name, one) in enumerate(maps.items())}
-        return channel_harmonics(self["channel_lmax"], filled, cubes)
+        whole = super().edited(maps)
+        return {name: inpainted(one, self.frozen(f"kept_{index}")) for index, (name, one) in enumerate(whole.items())}
 
     def combine(self, alms: Sequence[da.Array], deconvolution: Sequence[np.ndarray]) -> da.Array:
         resolution = Resolution.of(self.dataset)

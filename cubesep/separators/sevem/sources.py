@@ -43,8 +43,8 @@ def _holes(found: Detections, radii: np.ndarray) -> Holes:
     return Holes(np.column_stack([phi, 90 - theta, amplitude, found.significance, np.degrees(radii) * 60]))
 
 
-def detected(alm: np.ndarray, rows: slice, transfer: np.ndarray, threshold: float) -> Holes:
-    found = find_sources(alm[rows], transfer, threshold)
+def detected(alm: np.ndarray, rows: slice, transfer: np.ndarray, threshold: float, inside: np.ndarray | None) -> Holes:
+    found = find_sources(alm[rows], transfer, threshold, inside)
     return _holes(found, hole_radii(found.significance, transfer))
 
 
@@ -69,9 +69,12 @@ def checked_catalog(catalog: Any, source: str) -> np.ndarray:
     return np.column_stack([table, np.full((len(table), 3 - table.shape[1]), np.nan)])
 
 
-def listed_by_user(catalog: np.ndarray, alm: np.ndarray, rows: slice, transfer: np.ndarray) -> Holes:
+def listed_by_user(
+    catalog: np.ndarray, alm: np.ndarray, rows: slice, transfer: np.ndarray, inside: np.ndarray | None
+) -> Holes:
     """Holes with no radius are sized by the flux that the map has there."""
-    found = measure_sources(alm[rows], transfer, np.radians(np.column_stack([90 - catalog[:, 1], catalog[:, 0] % 360])))
+    angles = np.radians(np.column_stack([90 - catalog[:, 1], catalog[:, 0] % 360]))
+    found = measure_sources(alm[rows], transfer, angles, inside)
     given = np.radians(catalog[:, 2] / 60)
     return _holes(found, np.where(np.isnan(given), hole_radii(found.significance, transfer), given))
 
@@ -80,9 +83,11 @@ def kept_by_all(holes: Sequence[Holes], nside: int) -> np.ndarray:
     return functools.reduce(operator.iand, (one.kept(nside) for one in holes), np.ones(npix_of(nside), bool))
 
 
-def left_after_cleaning(alm: np.ndarray, transfer: np.ndarray, threshold: float, kept: np.ndarray) -> Holes:
+def left_after_cleaning(
+    alm: np.ndarray, transfer: np.ndarray, threshold: float, kept: np.ndarray, inside: np.ndarray | None
+) -> Holes:
     """The sources of a cleaned map that lie outside the holes that it has."""
-    found = find_sources(alm, transfer, threshold)
+    found = find_sources(alm, transfer, threshold, inside)
     new = kept[ring_base(nside_of(kept.size)).ang2pix(found.angles)] if len(found.angles) else np.zeros(0, bool)
     return Holes(_holes(found, hole_radii(found.significance, transfer)).table[new])
 

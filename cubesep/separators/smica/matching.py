@@ -12,6 +12,8 @@ from functools import cached_property
 import numpy as np
 from scipy.linalg import block_diag
 
+from cubesep.separators.least_variance import least_variance
+
 GAIN_PRIOR = 0.03
 _LOG_PRIOR = 8.0  # e-folds from the first guess: it only stops a power that the data cannot see from drifting
 _CORRELATION_PRIOR = 1.0
@@ -57,13 +59,6 @@ class Data:
 def cmb_columns(gain: np.ndarray, fields: int) -> np.ndarray:
     """A of Eq. 21."""
     return np.kron(np.eye(fields), gain[:, None])
-
-
-def least_variance_weights(covariance: np.ndarray, cmb: np.ndarray) -> np.ndarray:
-    """Eqs. 16 and 21, as (bin, row, field)."""
-    scale = np.diagonal(covariance, axis1=1, axis2=2)[..., None] ** -0.5
-    solved = scale * np.linalg.solve(covariance * scale * scale.mT, scale * cmb)
-    return solved @ np.linalg.inv(cmb.T @ solved)
 
 
 @dataclass(frozen=True)
@@ -131,11 +126,16 @@ class Model:
         gains = (((self.gain[list(self.free_gains)] - 1) / GAIN_PRIOR) ** 2).sum() / len(prior)
         return (self.mismatch + prior + gains) / 2
 
+    @property
+    def covariance(self) -> np.ndarray:
+        """R (bin, row, row)."""
+        root = np.linalg.inv(self._diagonalized[0])
+        return root.mT @ root
+
     @cached_property
     def weights(self) -> np.ndarray:
-        basis = self._diagonalized[0]
-        cmb = basis.mT @ cmb_columns(self.gain, self.data.fields)
-        return basis @ cmb @ np.linalg.inv(cmb.mT @ cmb)
+        """Eqs. 16 and 21, as (bin, row, field)."""
+        return least_variance(self.covariance, cmb_columns(self.gain, self.data.fields), self.data.fields)
 
     @cached_property
     def _left_by_p(self) -> np.ndarray:

@@ -26,14 +26,16 @@ def merged_positions(found: Sequence[Detections], transfer: np.ndarray) -> np.nd
     return np.delete(angles, pairs[:, 1], axis=0)
 
 
-def source_harmonics(alm: np.ndarray, transfer: np.ndarray, angles: np.ndarray) -> np.ndarray:
+def source_harmonics(
+    alm: np.ndarray, transfer: np.ndarray, angles: np.ndarray, inside: np.ndarray | None
+) -> np.ndarray:
     """T (1, lm) of the sources at `angles`, with their fluxes fitted in this channel.
 
     Every channel loses the same sources, seen in it or not: weights that cancel a source need all of it, or none.
     """
     if not len(angles):
         return np.zeros_like(alm)
-    integrals = measure_sources(alm, transfer, angles).integrals
+    integrals = measure_sources(alm, transfer, angles, inside).integrals
     return filtered(point_harmonics(angles, integrals, lmax_of(alm.shape[1])), transfer)
 
 
@@ -45,6 +47,8 @@ def plane_fill(temperature: np.ndarray, share: np.ndarray, filled_share: float, 
     lmax = lmax_of(temperature.shape[1])
     nside = max(min(nside, 256), 2)
     inside = np.clip((pixel_means(share, nside) - 1 + filled_share) / (filled_share / 3), 0, 1)
+    if not inside.any():
+        return np.zeros_like(temperature)
     lmax_filled = min(lmax, 2 * nside)
     taper = np.cos(np.pi / 2 * np.clip(2 * np.arange(lmax + 1) / lmax_filled - 1, 0, 1)) ** 2
     before = synthesize(filtered(temperature, taper[: lmax_filled + 1]), nside)

@@ -12,28 +12,23 @@ import numpy as np
 import xarray as xr
 from pydantic import Field
 
-from cubesep.cube.lazy import lazy_mask, lazy_variables, shared_value, task, whole_block
+from cubesep.cube.lazy import lazy_variables, shared_value, task, whole_block
 from cubesep.cube.schema import FIELDS, labels
 from cubesep.errors import InputError
 from cubesep.options import Options
-from cubesep.separators.base import Separator, check_known, cleaned_noise, fit_weight, observed_pixels, with_mask
+from cubesep.separators.base import check_known, cleaned_noise, with_mask
 from cubesep.separators.confidence import Confidence, confidence_masks
-from cubesep.separators.covariances import (
-    FAINTEST_MASKED_BEAM,
-    cross_spectra,
-    fainter_share,
-    flattening,
-    masked,
-    share_of_modes,
-    sky_weights,
-)
-from cubesep.separators.distinct import checked_distinct
-from cubesep.separators.resolution import Resolution, channel_reach, cmb_channels
+from cubesep.separators.constrained import Constrained
+from cubesep.separators.coverage import Coverage
+from cubesep.separators.distinct import after, checked_distinct
+from cubesep.separators.harmonic import Group, masked_reach, weighted_sum
+from cubesep.separators.laws import laws_of
+from cubesep.separators.resolution import Resolution, cmb_channels
 from cubesep.separators.smica import preparation, steps
 from cubesep.separators.smica.matching import Data
-from cubesep.separators.smica.solution import SMICASolution, channel_windows, weighted_sum
+from cubesep.separators.smica.solution import SMICASolution
 from cubesep.separators.smica.steps import Bins, Choices
-from cubesep.separators.solution import Solution, channel_harmonics, fitted_key, full_maps, with_corrections
+from cubesep.separators.solution import Solution, channel_harmonics, full_maps, with_offset
 from cubesep.sphere.alm import alm_size
 from cubesep.sphere.bins import bin_edges
 from cubesep.sphere.detection import find_sources
@@ -81,7 +76,7 @@ class SMICAConfidence(Confidence):
     p_latitude_deg: float | None = Field(None, ge=0, lt=90)
 
 
-class SMICA(Separator):
+class SMICA(Constrained):
     """The spectral matching of Appendix D, for T and for E and B together. See docs/smica.md.
 
     >>> from cubesep import Simulation
@@ -91,7 +86,7 @@ class SMICA(Separator):
     """
 
     method: ClassVar[str] = "smica"
-    version: ClassVar[int] = 1
+    version: ClassVar[int] = 2
     solution_type: ClassVar[type[Solution]] = SMICASolution
 
     rank: int | None = Field(None, ge=1, le=steps.LARGEST_RANK)
@@ -104,20 +99,16 @@ class SMICA(Separator):
     iterations: int = Field(400, ge=1, le=100_000)
     confidence: SMICAConfidence = SMICAConfidence()
 
-    def build(self, cubes: Mapping[str, xr.Dataset], resolution: Resolution, fields: int) -> Solution:
+    def build(
+        self, cubes: Mapping[str, xr.Dataset], resolution: Resolution, fields: int, coverage: Coverage
+    ) -> Solution:
         dataset, edges = self._layout(cubes, resolution.lmax, fields)
         dataset = self.described(dataset, cubes, resolution)
         cubes = {name: cubes[name] for name in dataset["channel"].values}
         alms, deconvolution = channel_harmonics(dataset["channel_lmax"], full_maps(cubes), cubes)
-        whole, distinct = [whole_block(alm) for alm in alms], checked_distinct(cubes, fields)
-        own = [
-            task(fit_weight, observed_pixels(cubes), lazy_mask(self.fit_mask, "fit_mask"), row)
-            for row in range(dataset.sizes["mask_field"])
-        ]
-        limits = dataset["channel_lmax"].values
+        whole, laws = [task(after, whole_block(alm), checked_distinct(cubes, fields)) for alm in alms], laws_of(dataset)
         groups = [
-            _Group(whole, deconvolution, rows, limits[rows].min(axis=0), edges, weight, distinct)
-            for rows, weight in zip((slice(0, 1), slice(1, 3)), own, strict=False)
+            _Group(edges, g, whole, deconvolution, dataset["channel_lmax"], coverage) for g in range(coverage.groups)
         ]
         sources = self._sources(groups[0], cubes)
         groups[0].alms = [task(operator.sub, alm, part) for alm, part in zip(groups[0].alms, sources, strict=True)]
@@ -134,6 +125,7 @@ class SMICA(Separator):
                 Choices(
                     options.rank or self.rank, options.foreground_lmax or lmax, options.model_lmax, self.iterations
                 ),
+                shared_value([[one[group.members] for one in field] for field in laws[group.rows]]),
             )
             for group, options, lmax in zip(groups, (self.t, self.p), (300, 150), strict=False)
         ]
@@ -147,17 +139,14 @@ class SMICA(Separator):
         )
 
         unmasked = SMICASolution(dataset)
-        windows = task(
-            channel_windows, unmasked.frozen("weights"), resolution.transfer[:fields], shared_value(deconvolution)
-        )
+        windows = unmasked.windows(deconvolution)
         result = task(
             _cleaned, windows, whole, sources, calibration, groups[0].share, self.filled_share, resolution.nside
         )
         cleaned, offset = (task(operator.getitem, result, index) for index in range(2))
-        masks = self._masks(cleaned, cleaned_noise(unmasked, cubes), groups[0].share, resolution, cubes)
+        masks = self._masks(cleaned, cleaned_noise(unmasked, cubes), groups, resolution, cubes)
         fitted = da.from_delayed(cleaned, (fields, alm_size(resolution.lmax)), np.complex64)
-        dataset = with_mask(with_corrections(dataset, offset, cubes), masks, cubes)
-        return SMICASolution(dataset, {fitted_key(alms, deconvolution): fitted})
+        return SMICASolution(with_mask(with_offset(dataset, offset), masks, coverage), fitted)
 
     def _layout(self, cubes: Mapping[str, xr.Dataset], lmax: int, fields: int) -> tuple[xr.Dataset, np.ndarray]:
         """The bins, and how far each channel is read. Two frequencies go all the way, whatever their beams."""
@@ -165,11 +154,8 @@ class SMICA(Separator):
         if (lmax + 1) ** 2 < least:
             raise InputError(f"smica needs ℓmax ≥ {math.isqrt(least)} for {len(cubes)} channels, but has {lmax}")
         edges = bin_edges(lmax, max(least, min(_MODES_PER_BIN, lmax**2 // 10)), 0.2)
-        reach = np.minimum([channel_reach(cubes, field, FAINTEST_MASKED_BEAM) for field in range(fields)], lmax)
-        for field, row in enumerate(reach):
-            utmost = np.minimum(channel_reach(cubes, field), lmax)
-            sharpest = np.lexsort((row, utmost))[-2:]
-            row[sharpest] = utmost[sharpest]
+        reach = masked_reach(cubes, fields, lmax)
+        for row in reach:
             row[~Bins(edges, row).used[0]] = -1
         reach[:, reach[0] < 0] = -1
         counts = (reach >= 0).sum(axis=1)
@@ -186,16 +172,22 @@ class SMICA(Separator):
         coords |= {"template": templates, "other_template": templates, "step": labels(_STEPS)}
         coords |= {"ell_bin": Bins(edges, reach[0]).centres}
         limits = {"ell_min": ("ell_bin", edges[:-1]), "ell_max": ("ell_bin", edges[1:] - 1)}
-        dataset = xr.Dataset({"channel_lmax": (("field", "channel"), reach)}, coords).assign_coords(limits)
+        laws = self.laws(
+            cubes, Bins(edges, reach[0]).bands, np.array([Bins(edges, row).used for row in reach]), "ell_bin"
+        )
+        dataset = laws.assign(channel_lmax=(("field", "channel"), reach)).assign_coords(coords).assign_coords(limits)
         return dataset.isel(channel=reach[0] >= 0), edges
 
     def _sources(self, group: _Group, cubes: Mapping[str, xr.Dataset]) -> list[Any]:
         """Each channel's harmonics of the sources that are bright in any of the CMB channels."""
         transfers = [ratio(np.ones(1), window[0]) for window in group.deconvolution]
         searched = [list(cubes).index(name) for name in cmb_channels(cubes, 0)]
-        found = [task(find_sources, group.alms[c], transfers[c], self.source_threshold) for c in searched]
+        found = [task(find_sources, group.alms[c], transfers[c], self.source_threshold, group.inside) for c in searched]
         angles = task(preparation.merged_positions, found, min((transfers[c] for c in searched), key=np.sum))
-        return [task(preparation.source_harmonics, *pair, angles) for pair in zip(group.alms, transfers, strict=True)]
+        return [
+            task(preparation.source_harmonics, *pair, angles, group.inside)
+            for pair in zip(group.alms, transfers, strict=True)
+        ]
 
     def _calibration(self, group: _Group, cubes: Mapping[str, xr.Dataset]) -> Any:
         options, ones = self.calibration, np.ones(len(cubes))
@@ -209,51 +201,44 @@ class SMICA(Separator):
         return task(steps.calibration, data, list(cubes).index(reference), options.rank, self.iterations)
 
     def _masks(
-        self, cleaned: Any, noise: Any, share: Any, resolution: Resolution, cubes: Mapping[str, xr.Dataset]
+        self,
+        cleaned: Any,
+        noise: Any,
+        groups: Sequence[_Group],
+        resolution: Resolution,
+        cubes: Mapping[str, xr.Dataset],
     ) -> Any:
         options, galactic = self.confidence, next(iter(cubes.values())).attrs["frame"] == "galactic"
         if options.p_latitude_deg and not galactic:
             raise InputError("confidence.p_latitude_deg needs Galactic maps: remove it")
         latitude = 7.0 * galactic if options.p_latitude_deg is None else options.p_latitude_deg
-        masks = task(confidence_masks, cleaned, noise, options, resolution.fwhm_arcmin, resolution.nside)
+        share, inside = groups[0].share, [group.inside for group in groups]
+        masks = task(confidence_masks, cleaned, noise, options, resolution.fwhm_arcmin, resolution.nside, inside)
         return task(preparation.enlarged_masks, masks, share, max(options.galactic_share, self.filled_share), latitude)
 
 
-class _Group:
-    """The channels that hold T, or E and B, and their spectra on parts of the sky."""
-
-    def __init__(
-        self,
-        alms: Sequence[Any],
-        deconvolution: Sequence[np.ndarray],
-        rows: slice,
-        reach: np.ndarray,
-        edges: np.ndarray,
-        own_weight: Any,
-        distinct: Any,
-    ) -> None:
-        self.rows, self.members, self.bins = rows, reach >= 0, Bins(edges, reach[reach >= 0])
-        self.alms = [task(_rows, alms[c], rows, distinct) for c in np.flatnonzero(self.members).tolist()]
-        self.deconvolution = [deconvolution[c][rows, : reach[c] + 1] for c in np.flatnonzero(self.members).tolist()]
-        self.window, self._own_weight = flattening(self.deconvolution, edges[-1] - 1), own_weight
-        self.share = task(fainter_share, self.alms, self.deconvolution)
+class _Group(Group):
+    def __init__(self, edges: np.ndarray, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.bins = Bins(edges, self.reach)
 
     def data(self, fraction: float | None) -> Any:
-        weights = task(sky_weights, self.share, fraction, self._own_weight, self.window.size - 1)
-        alms = [task(masked, *pair, self.window, weights) for pair in zip(self.alms, self.deconvolution, strict=True)]
-        return task(Bins.data, self.bins, task(cross_spectra, alms), self.window, task(share_of_modes, weights))
-
-
-def _rows(alm: np.ndarray, rows: slice, checked: None) -> np.ndarray:
-    return alm[rows]
+        spectra, share_of_modes = self.spectra(fraction)
+        return task(Bins.data, self.bins, spectra, self.window, share_of_modes)
 
 
 def _fit(
-    data: Data, bins: Bins, members: np.ndarray, calibration: Mapping[str, Any], output: np.ndarray, choices: Choices
+    data: Data,
+    bins: Bins,
+    members: np.ndarray,
+    calibration: Mapping[str, Any],
+    output: np.ndarray,
+    choices: Choices,
+    laws: Any,
 ) -> dict[str, Any]:
     gain = np.tile(calibration["gain"][members], data.fields)
     result = steps.spectra_and_weights(
-        Data(data.covariance / gain / gain[:, None], data.modes, data.fields), bins, output, choices
+        Data(data.covariance / gain / gain[:, None], data.modes, data.fields), bins, output, choices, laws
     )
     ell = np.arange(output.size)
     smooth = np.apply_along_axis(lambda values: np.interp(ell, bins.centres, values), -1, result["weights"])

@@ -2,26 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import dask.array as da
 import numpy as np
 import xarray as xr
 
-from cubesep.cube.lazy import harmonics, maps_of, shared_value, task, whole_block
+from cubesep.cube.lazy import harmonics, maps_of, task, whole_block
 from cubesep.cube.schema import split_maps
+from cubesep.separators.harmonic import HarmonicSolution
 from cubesep.separators.resolution import Resolution
-from cubesep.separators.solution import Cubes, Solution, full_maps
-from cubesep.sphere.alm import add_filtered, alm_size, filtered_sum
+from cubesep.separators.solution import Cubes, full_maps
+from cubesep.sphere.alm import filtered_sum
 from cubesep.sphere.windows import cut_or_padded, gaussian_transfer, ratio
 
 
-class SMICASolution(Solution):
-    """`weights` (field, input_field, channel, ell) for calibrated maps with their beams undone. See docs/smica.md."""
-
-    def combine(self, alms: Sequence[da.Array], deconvolution: Sequence[np.ndarray]) -> da.Array:
-        windows = task(channel_windows, self.frozen("weights"), self["transfer"].values, shared_value(deconvolution))
-        return self.for_each_sky(weighted_sum, alms, windows)
+class SMICASolution(HarmonicSolution):
+    """Its weights are for calibrated maps. See docs/smica.md."""
 
     def summary(self) -> str:
         converged = self["converged"].to_series()
@@ -37,26 +32,10 @@ class SMICASolution(Solution):
         rows, lmax = min(cube.sizes["stokes"], len(cmb)), min(output.lmax, 3 * cube.attrs["nside"] - 1)
         own = cut_or_padded(cube["transfer"].values[:rows], output.lmax) * (np.arange(output.lmax + 1) <= lmax)
         transfer = np.minimum(own, gaussian_transfer(output.fwhm_arcmin, output.nside, output.lmax)[:rows])
-        alm = harmonics(split_maps(cube), lmax, rows, f"channel {name}")
+        alm = harmonics(self.edited({name: split_maps(cube)})[name], lmax, rows, f"channel {name}")
         windows = [task(np.divide, ratio(transfer, own), whole_block(da.asarray(self["gain"].sel(channel=name).data)))]
         windows.append(-ratio(transfer, output.unfiltered[:rows]))
         difference = task(filtered_sum, [whole_block(alm), whole_block(cmb[:rows])], windows, output.lmax)
         maps = maps_of(da.from_delayed(difference, (rows, cmb.shape[1]), np.complex64), output.nside)
         width = max(cube.attrs["fwhm_arcmin"], output.fwhm_arcmin)
         return self.cube(maps, {}, transfer, channel=name, freq_ghz=cube.attrs["freq_ghz"], fwhm_arcmin=width)
-
-
-def channel_windows(weights: np.ndarray, transfer: np.ndarray, deconvolution: Sequence[np.ndarray]) -> np.ndarray:
-    """The weights (field, input_field, channel, ell) of the maps as they come."""
-    undone = np.zeros(weights.shape[1:])
-    for channel, window in enumerate(deconvolution):
-        undone[: len(window), channel] = cut_or_padded(window, transfer.shape[1] - 1)
-    return weights * transfer[:, None, None] * undone
-
-
-def weighted_sum(windows: np.ndarray, alms: Sequence[np.ndarray]) -> np.ndarray:
-    """Eqs. 15 and 20."""
-    total = np.zeros((max(map(len, alms)), alm_size(windows.shape[-1] - 1)), np.complex64)
-    for field, source, channel in np.argwhere(windows[: len(total), : len(total)].any(axis=-1)).tolist():
-        add_filtered(total[field], alms[channel][source], windows[field, source, channel])
-    return total

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.stats import chi2
 
+from cubesep.separators.least_variance import least_variance, least_variance_of
 from cubesep.separators.smica.matching import (
     Data,
     Model,
     cmb_columns,
     fit,
-    least_variance_weights,
     with_one_more_template,
 )
-from cubesep.sphere.bins import binned
+from cubesep.sphere.bins import Band, binned
 
 _LARGEST_GAIN_ERROR = 0.005
 _CHANCE = 1e-3
@@ -38,6 +39,12 @@ class Bins(NamedTuple):
     def used(self) -> np.ndarray:
         """The channels (bin, channel) that reach as far as a bin's weights, which fade out at the next bin's centre."""
         return self.reach >= np.append(self.centres[1:], self.edges[-1] - 1)[:, None]
+
+    @property
+    def bands(self) -> list[Band]:
+        """The multipoles that each bin's weights reach."""
+        nodes = [1, *self.centres, self.edges[-1]]
+        return [Band(None, int(low) + 1, math.ceil(high) - 1) for low, high in zip(nodes, nodes[2:], strict=False)]
 
     def data(self, spectra: np.ndarray, window: np.ndarray, share_of_modes: float) -> Data:
         """Binned covariances, from cross-spectra (row, row, ell) that were taken through a common `window`."""
@@ -110,8 +117,13 @@ class Choices(NamedTuple):
     iterations: int
 
 
-def spectra_and_weights(data: Data, bins: Bins, output: np.ndarray, choices: Choices) -> dict[str, Any]:
-    """The second and third fits, for calibrated data and an `output` window. Arrays end in the bins."""
+def spectra_and_weights(
+    data: Data, bins: Bins, output: np.ndarray, choices: Choices, laws: Sequence[Sequence[np.ndarray]]
+) -> dict[str, Any]:
+    """The second and third fits, for calibrated data and an `output` window, with each field's and bin's `laws`.
+
+    Arrays end in the bins.
+    """
     count, fields, used = len(data.modes), data.fields, bins.used
     low = used.all(axis=1) & (bins.centres <= max(choices.foreground_lmax, bins.centres[0]))
     ranks = _rising_ranks(data.part(low), choices.rank or largest_rank(data.channels), choices.iterations)
@@ -127,8 +139,8 @@ def spectra_and_weights(data: Data, bins: Bins, output: np.ndarray, choices: Cho
     parts, sample = [(low, used[0], chosen)], np.zeros((count, fields * data.channels, fields))
     for channels in np.unique(used, axis=0):
         alike, ones = (used == channels).all(axis=1), np.ones(channels.sum())
-        sample[np.ix_(alike, np.tile(channels, fields))] = least_variance_weights(
-            data.part(alike, channels).covariance, cmb_columns(ones, fields)
+        sample[np.ix_(alike, np.tile(channels, fields))] = least_variance(
+            data.part(alike, channels).covariance, cmb_columns(ones, fields), fields
         )
         if (alike & ~low).any() and ones.size > chosen.rank + 1:
             part = data.part(alike & ~low, channels)
@@ -143,8 +155,12 @@ def spectra_and_weights(data: Data, bins: Bins, output: np.ndarray, choices: Cho
         last |= ~low & _sample_is_as_good(data, np.nan_to_num(weights), sample, left)
     modelled = ~np.logical_or.accumulate(last)
     third = all(model.converged for where, _, model in parts[1:] if modelled[where].any())
+    covariance = data.covariance.copy()
+    for where, channels, model in parts:
+        rows = np.tile(channels, fields)
+        covariance[np.ix_(where & modelled, rows, rows)] = model.covariance[modelled[where]]
     return result | {
-        "weights": np.moveaxis(np.where(modelled[:, None, None], np.nan_to_num(weights), sample), 0, -1),
+        "weights": _constrained_weights(covariance, used, laws),
         "modelled": modelled,
         "mixing": chosen.mixing,
         "mixing_error": chosen.mixing_error,
@@ -152,6 +168,17 @@ def spectra_and_weights(data: Data, bins: Bins, output: np.ndarray, choices: Cho
         "predicted_error": np.sqrt(errors),
         "converged": [chosen.converged, third],
     }
+
+
+def _constrained_weights(covariance: np.ndarray, used: np.ndarray, laws: Sequence[Sequence[np.ndarray]]) -> np.ndarray:
+    """As (row, field, bin). An output keeps its own field's CMB, and nulls the other's and its constraints in both."""
+    fields = len(laws)
+    weights = np.zeros((covariance.shape[1], fields, len(used)))
+    for field, index in np.ndindex(fields, len(used)):
+        rows = np.tile(used[index], fields)
+        columns = np.kron(np.roll(np.eye(fields), field, axis=1), laws[field][index][used[index]])
+        weights[rows, field, index] = least_variance_of(covariance[index][np.ix_(rows, rows)], columns)
+    return weights
 
 
 def _sample_is_as_good(data: Data, weights: np.ndarray, sample: np.ndarray, left: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The foregrounds that Commander can fit, and their priors (A.1)."""
+"""The components that Commander can fit and an ILC can keep or null, with their priors (A.1)."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ LAWS: dict[str, Callable[..., Any]] = {
     "free_free": emission.free_free,
     "spinning_dust": emission.spinning_dust,
     "thermal_sz": lambda freq, _: emission.thermal_sz(freq),
+    "mu_distortion": lambda freq, _: emission.mu_distortion(freq),
 }
 
 
@@ -106,6 +107,9 @@ BUILT_IN = {
     "dust": Component(
         law="greybody", reference_ghz=353, parameters={"index": (1.6, 0.1), "temperature": (20, 3)}, positive=False
     ),
+    "cib": Component(law="greybody", reference_ghz=353, parameters={"index": 1.5, "temperature": 12}),
+    "radio": Component(law="power_law", reference_ghz=150, parameters={"index": -2.5}),
+    "mu": Component(law="mu_distortion", positive=False),
     "co": Component(lines=_CO),
     **{f"co{level}{level - 1}": Component(lines={freq: 1}) for level, freq in enumerate(_CO, 1)},
     "hcn": Component(lines={emission.HCN_GHZ: 1}),

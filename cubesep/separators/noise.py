@@ -1,22 +1,23 @@
-"""Each channel's noise, and its variance at a level's resolution."""
+"""Each channel's noise, and its variance through a window."""
 
 from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import dask.array as da
 import numpy as np
-import xarray as xr
 
 from cubesep.cube.lazy import as_lazy, task, whole_block
 from cubesep.cube.schema import split_maps
 from cubesep.cube.splits import half_difference, pairs_of
 from cubesep.instrument.unshared_noise import unshared_spectra
+from cubesep.separators.coverage import Coverage
 from cubesep.sphere.alm import lmax_of, power_spectrum
 from cubesep.sphere.bins import bin_edges, binned
+from cubesep.sphere.footprint import over_own_footprint
 from cubesep.sphere.healpix import analyse, nside_of, pixel_arcmin
 from cubesep.sphere.resample import pixel_means, resample
 from cubesep.sphere.windows import cut_or_padded, gaussian_beam
@@ -30,19 +31,22 @@ class ChannelNoise(NamedTuple):
     pattern: np.ndarray  # (mask_field, cell): the local variance over its mean
 
 
-def channel_noise(cubes: Mapping[str, xr.Dataset], alms: Sequence[Any], groups: int) -> list[Any]:
+def channel_noise(names: Sequence[str], alms: Sequence[Any], coverage: Coverage) -> list[Any]:
     """Delayed noise: from a half-difference; or else from variance maps or a depth; or else from the maps alone."""
-    stated = []
+    cubes, groups = {name: coverage.as_given[name] for name in names}, coverage.groups
+    stated, shares = [], [coverage.share(group) for group in range(groups)]
     for cube, alm in zip(cubes.values(), alms, strict=True):
         stokes = min(cube.sizes["stokes"], 2 * groups - 1)
         if pairs := pairs_of(cube):
             stated.append(task(_measured, whole_block(as_lazy(half_difference(cube, pairs[0]))[:stokes]), alm))
         elif "variance" in cube:
-            stated.append(task(_white, whole_block(da.asarray(cube["variance"].data)), cube.attrs["nside"], alm))
+            stated.append(
+                task(_white, whole_block(da.asarray(cube["variance"].data)), cube.attrs["nside"], alm, shares)
+            )
         elif (depth := cube.attrs.get("depth_uk_arcmin")) is not None:
             depths = np.array([depth, *[cube.attrs.get("pol_depth_uk_arcmin", math.sqrt(2) * depth)] * 2])
             variance = (depths[:, None] / pixel_arcmin(cube.attrs["nside"])) ** 2 * np.ones(12)
-            stated.append(task(_white, variance, cube.attrs["nside"], alm))
+            stated.append(task(_white, variance, cube.attrs["nside"], alm, shares))
         else:
             stated.append(None)
     if all(pairs_of(cube) for cube in cubes.values()):
@@ -67,12 +71,13 @@ def _pattern(variance: np.ndarray) -> np.ndarray:
 def _measured(difference: np.ndarray, alm: np.ndarray) -> ChannelNoise:
     lmax = lmax_of(alm.shape[1])
     edges, ell = bin_edges(lmax, 400, 0.1), np.arange(lmax + 1)
-    power = binned(_by_group(power_spectrum(analyse(difference, lmax))), edges)
+    difference, squares, shares = over_own_footprint(difference)
+    power = binned(_by_group(power_spectrum(analyse(difference, lmax)) / shares), edges)
     spectrum = np.array([np.interp(ell, binned(ell, edges), row) for row in power])
-    return ChannelNoise(spectrum, _pattern(_by_group(difference**2)))
+    return ChannelNoise(spectrum, _pattern(_by_group(squares)))
 
 
-def _white(variance: np.ndarray, nside: int, alm: np.ndarray) -> ChannelNoise | None:
+def _white(variance: np.ndarray, nside: int, alm: np.ndarray, shares: Sequence[float]) -> ChannelNoise | None:
     """None if the map has less power than that at its smallest scales, as when it was smoothed after observation."""
     diagonal = variance[{1: [0, 0, 0], 3: [0, 1, 2], 6: [0, 3, 5]}[len(variance)]] * [
         [1],
@@ -85,7 +90,7 @@ def _white(variance: np.ndarray, nside: int, alm: np.ndarray) -> ChannelNoise | 
         np.array([np.where(ok, row, np.median(row[ok])) for row, ok in zip(diagonal, known, strict=True)])[: len(alm)]
     )
     level, power = diagonal.mean(axis=1) * 4 * np.pi / (12 * nside**2), _by_group(power_spectrum(alm))
-    if (power[:, -1 - power.shape[1] // 8 :].mean(axis=1) < _LEAST_SHARE_OF_STATED * level).any():
+    if (power[:, -1 - power.shape[1] // 8 :].mean(axis=1) < _LEAST_SHARE_OF_STATED * min(shares) * level).any():
         return None
     return ChannelNoise(level[:, None] * np.ones(power.shape[1]), _pattern(diagonal))
 

@@ -1,0 +1,75 @@
+"""Continuing maps beyond a footprint, so that whole-sky transforms can take them. See docs/partial_skies.md."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from cubesep.sphere.alm import filtered
+from cubesep.sphere.dipole import dipole_basis, dipole_harmonics
+from cubesep.sphere.healpix import analyse, nside_of, pixel_arcmin, synthesize
+from cubesep.sphere.inpaint import Inpainter, is_footprint
+from cubesep.sphere.masks import apodized
+from cubesep.sphere.resample import pixel_means
+from cubesep.sphere.windows import gaussian_beam
+
+_COLLAR_ARCMIN = 600
+_COLLAR_NSIDE = 64
+_FITTED_PIXELS = 20_000
+
+
+def has_data(maps: np.ndarray) -> np.ndarray:
+    """The pixels (cell) of noisy maps (row, cell) that were observed. Outside a footprint, zero stands for missing."""
+    seen = np.isfinite(maps).all(axis=0)
+    filled = seen & (maps != 0).any(axis=0)
+    return filled if 0 < filled.mean() < 0.999 and is_footprint(filled) else seen
+
+
+def over_own_footprint(noise: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Noise (stokes, cell) with zeros outside; its square, with its mean there; and the share (stokes, 1) inside."""
+    seen = np.array([has_data(row[None]) for row in noise])
+    noise, shares = np.where(seen, noise, 0), np.maximum(seen.mean(axis=1, keepdims=True), 1e-30)
+    squares = noise**2
+    return noise, np.where(seen, squares, (squares.mean(axis=1, keepdims=True) / shares).astype(np.float32)), shares
+
+
+def grown(region: np.ndarray, arcmin: float) -> np.ndarray:
+    """A binary map and all that lies within that distance of it."""
+    return apodized(~region, arcmin) < 1
+
+
+def core_of(footprint: np.ndarray, margin_arcmin: float) -> np.ndarray:
+    """A footprint less a margin along its edges. Holes far smaller than the margin get none."""
+    nside = nside_of(footprint.size)
+    coarse = min(nside, 512, 1 << int(4 * pixel_arcmin(1) / margin_arcmin).bit_length())
+    rim = grown(pixel_means(footprint, coarse) < 0.5, margin_arcmin + pixel_arcmin(coarse) / 2)
+    return footprint & (pixel_means(rim, nside) == 0)
+
+
+class Extender:
+    """A linear map that keeps a footprint's pixels, fills a collar around it by diffusion, and fades that out.
+
+    Cutting or apodizing the observed sky itself would not commute with the channels' beams.
+    """
+
+    def __init__(self, footprint: np.ndarray) -> None:
+        nside = nside_of(footprint.size)
+        coarse = min(nside, _COLLAR_NSIDE)
+        width, touched = max(_COLLAR_ARCMIN, 8 * pixel_arcmin(coarse)), pixel_means(footprint, coarse) > 0
+        halfway = analyse(grown(touched, width / 2)[None], 2 * coarse)
+        smooth = synthesize(filtered(halfway, gaussian_beam(0.4 * width, 2 * coarse)[0]), nside)[0]
+        # The fill also runs inward from the empty sky, and must meet itself where the collar has faded.
+        reached = pixel_means(grown(touched, 2 * width), nside) > 0
+        self._fade = np.where(footprint, 1, np.clip((smooth - 0.005) / 0.99, 0, 1) * reached).astype(np.float32)
+        self._footprint, self._inpainter = footprint, Inpainter(footprint | ~reached)
+        self._sample = np.flatnonzero(footprint)[:: 1 + footprint.sum() // _FITTED_PIXELS]
+        self._to_dipole = np.linalg.pinv(dipole_basis(nside, self._sample))
+
+    def extended(self, maps: np.ndarray) -> np.ndarray:
+        """I (1, cell) fades into its own monopole and dipole over the footprint; Q and U (2, cell) into zero."""
+        level: np.ndarray = np.zeros(1, np.float32)
+        if len(maps) == 1:
+            fitted = dipole_harmonics(self._to_dipole @ maps[0, self._sample], 1)
+            level = synthesize(fitted[None], nside_of(self._fade.size))
+        rest = np.where(self._footprint, maps - level, np.float32(0))
+        self._inpainter.fill(rest)
+        return rest * self._fade + level
