@@ -48,7 +48,7 @@ class Case:
         kept = np.abs(np.cos(pixel_angles(self.nside)[0])) > np.sin(np.radians(20))
         return float(np.sqrt(np.mean((maps - true)[:, kept] ** 2)))
 
-    def broom(self, field, ell_peaks, ilc_bias, adapt_nside=True):
+    def broom(self, field, ell_peaks, ilc_bias, adapt_nside=True, deproject=()):
         """BROOM's NILC maps for "T" or "QU", and the seconds that it took."""
         from broom import component_separation
         from broom.configurations import Configs
@@ -57,6 +57,8 @@ class Case:
         maps = np.array([self.maps[channel.name][0 if field == "T" else slice(1, 3)] for channel in channels], float)
         windows = [{"needlet_windows": "cosine"}, {"ell_peaks": ell_peaks}]
         method = {"method": "ilc", "domain": "needlet", "ilc_bias": ilc_bias, "adapt_nside": adapt_nside}
+        if deproject:
+            method |= {"method": "cilc", "constraints": [{"components": list(deproject)}]}
         settings = {
             "nside": self.nside,
             "lmin": 2,

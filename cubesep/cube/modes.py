@@ -12,14 +12,16 @@ from cubesep.cube.schema import on_healpix, validate
 from cubesep.errors import InputError
 from cubesep.sphere.alm import power_spectrum
 from cubesep.sphere.bins import bin_edges, binned
-from cubesep.sphere.constrained import constrained_fill
+from cubesep.sphere.constrained import constrained_fill, wiener_filter
 from cubesep.sphere.downgrade import Downgrade
-from cubesep.sphere.healpix import analyse, npix_of, synthesize
+from cubesep.sphere.footprint import has_data
+from cubesep.sphere.healpix import analyse, npix_of, nside_of, synthesize
 from cubesep.sphere.masks import check_enough_sky
-from cubesep.theory.spectra import Cosmology
+from cubesep.theory.spectra import Cosmology, fiducial_spectra
 
 _IN_PIXEL_SPACE = ("commander", "sevem")
 _MODES_PER_BIN, _RELATIVE_WIDTH = 200, 0.1
+_UNMODELLED_SHARE, _ITERATIONS = 0.1, 20  # a tighter fit would take the edge's errors for sky
 
 
 def eb_maps(
@@ -35,6 +37,7 @@ def eb_maps(
 
     With `fill`, what the P mask leaves out is first replaced by a constrained realization. By default that is done for
     Commander's and SEVEM's skies, whose residuals in the plane would spread, and never for an ensemble.
+    Any map that is zero outside a footprint is first continued by its Wiener filter, which keeps E out of B.
     """
     validate(cube, "the cube", any_unit=True)
     if cube.sizes["stokes"] < 3:
@@ -42,11 +45,11 @@ def eb_maps(
     if fill and "mask" not in cube:
         raise InputError("eb_maps can fill only a sky that has a mask: leave `fill` out for an ensemble")
     step = downgrade_of(cube, nside or cube.attrs["nside"], fwhm_arcmin, who="eb_maps")
-    maps = as_lazy(cube["maps"])[..., 1:, :]
+    squared = cube["transfer"].values[1:] ** 2
+    fiducial = fiducial_spectra(cube.sizes["ell"] - 1)[1:3] * squared
+    maps = map_rows(_continued, (2, cube.sizes["cell"]), np.float32, as_lazy(cube["maps"])[..., 1:, :], signal=fiducial)
     if "mask" in cube and (cube.attrs.get("method") in _IN_PIXEL_SPACE if fill is None else fill):
-        signal = (cosmology or Cosmology()).spectra(cube.sizes["ell"] - 1).lensed[1:3] * cube["transfer"].values[
-            1:
-        ] ** 2
+        signal = (cosmology or Cosmology()).spectra(cube.sizes["ell"] - 1).lensed[1:3] * squared
         maps = map_rows(
             _filled,
             maps.shape[-2:],
@@ -62,19 +65,33 @@ def eb_maps(
     return on_healpix(result, cube.attrs["frame"])
 
 
-def _filled(maps: np.ndarray, masks: np.ndarray, *, signal: np.ndarray, seed: int) -> np.ndarray:
-    kept, lmax = masks[1], signal.shape[1] - 1
-    filled, edges = np.empty_like(maps), bin_edges(lmax, _MODES_PER_BIN, _RELATIVE_WIDTH)
+def _with_noise(maps: np.ndarray, kept: np.ndarray, signal: np.ndarray) -> np.ndarray:
+    """The noise is what both E and B have beyond the CMB; the mask leaks E into B, but adds nothing to E."""
+    lmax = signal.shape[1] - 1
+    edges = bin_edges(lmax, _MODES_PER_BIN, _RELATIVE_WIDTH)
+    excess = binned(power_spectrum(analyse(np.where(kept, maps, 0), lmax)) / kept.mean() - signal, edges)
+    return signal + np.repeat([0, *excess.min(axis=0).clip(min=0)], np.diff(edges, prepend=0))
+
+
+def _continued(maps: np.ndarray, *, signal: np.ndarray) -> np.ndarray:
+    result = maps
     for index in np.ndindex(maps.shape[:-2]):
-        # The noise is what both E and B have beyond the CMB; the mask leaks E into B, but adds nothing to E.
-        excess = binned(power_spectrum(analyse(np.where(kept, maps[index], 0), lmax)) / kept.mean() - signal, edges)
-        noise = np.repeat([0, *excess.min(axis=0).clip(min=0)], np.diff(edges, prepend=0))
-        filled[index] = constrained_fill(maps[index], kept, signal + noise, np.random.default_rng(seed))[0]
+        if (seen := has_data(maps[index])).all() or not seen.any():
+            continue
+        weight = seen / np.float32(_UNMODELLED_SHARE * np.mean(maps[index][:, seen] ** 2))
+        solved = wiener_filter(maps[index], weight, _with_noise(maps[index], seen, signal), most_iterations=_ITERATIONS)
+        result = maps.copy() if result is maps else result
+        result[index] = np.where(seen, maps[index], synthesize(solved.alm, nside_of(seen.size)))
+    return result
+
+
+def _filled(maps: np.ndarray, masks: np.ndarray, *, signal: np.ndarray, seed: int) -> np.ndarray:
+    filled = np.empty_like(maps)
+    for index in np.ndindex(maps.shape[:-2]):
+        spectrum = _with_noise(maps[index], masks[1], signal)
+        filled[index] = constrained_fill(maps[index], masks[1], spectrum, np.random.default_rng(seed))[0]
     return filled
 
 
 def _scalars(maps: np.ndarray, step: Downgrade) -> np.ndarray:
-    alm = step.harmonics(analyse(maps, step.lmax))
-    if not np.isfinite(alm[..., :3]).all():
-        raise InputError("E and B maps need the whole sky: give the map a mask, and `fill=True`")
-    return synthesize(alm[..., None, :], step.nside)[..., 0, :]
+    return synthesize(step.harmonics(analyse(maps, step.lmax))[..., None, :], step.nside)[..., 0, :]

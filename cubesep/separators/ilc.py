@@ -18,7 +18,7 @@ from cubesep.separators.coverage import Coverage
 from cubesep.separators.distinct import after, checked_distinct
 from cubesep.separators.harmonic import Group, HarmonicSolution, masked_reach
 from cubesep.separators.laws import laws_of
-from cubesep.separators.least_variance import cross_covariance, least_variance_of
+from cubesep.separators.least_variance import least_cross_variance, least_variance_of
 from cubesep.separators.resolution import Resolution, channel_reach
 from cubesep.separators.solution import Cubes, Solution
 from cubesep.sphere.bins import Band
@@ -122,7 +122,9 @@ def _by_field(spectra: Sequence[np.ndarray], fields: int) -> np.ndarray:
 
 def _solved(covariances: np.ndarray, laws: np.ndarray, modes: float) -> np.ndarray:
     """From the covariances of the full mission alone, or of a half-sum and a half-difference."""
-    return least_variance_of(cross_covariance(*covariances, modes) if len(covariances) > 1 else covariances[0], laws)  # type: ignore[call-arg]
+    if len(covariances) == 1:
+        return least_variance_of(covariances[0], laws)
+    return least_cross_variance(covariances[0], covariances[1], laws, modes)
 
 
 def _harmonic_weights(

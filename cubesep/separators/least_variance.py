@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from cubesep.errors import InputError
 from cubesep.sphere.windows import ratio
 
 _RIDGE = 1e-13  # on a unit diagonal: the rounding of float32 maps, so that no covariance is singular
@@ -39,13 +40,22 @@ def least_variance_of(covariance: np.ndarray, laws: np.ndarray) -> np.ndarray:
     return least_variance(covariance, laws)[..., 0]
 
 
-def cross_covariance(half_sum: np.ndarray, half_difference: np.ndarray, modes: float) -> np.ndarray:
-    """The covariance between two splits, from those of their half-sum and half-difference.
+def least_cross_variance(
+    half_sum: np.ndarray, half_difference: np.ndarray, laws: np.ndarray, modes: float
+) -> np.ndarray:
+    """The weights of least covariance between two splits, from the covariances of their half-sum and half-difference.
 
-    Where the sky is fainter than the noise's scatter over `modes`, it is mostly chance and may be negative, and
-    weights would grow without bound. So in units of the noise its eigenvalues stop at that scatter.
+    Where the sky is faint, that covariance is mostly chance and may be negative, and the weights would grow without
+    bound. So in units of the noise its eigenvalues stop at their scatter over `modes`, which the target adds to.
     """
+    plain = least_variance_of(half_sum, laws)
+    total, left = (np.einsum("...c,...cd,...d->...", plain, one, plain) for one in (half_sum, half_difference))
+    floor = np.minimum(1, np.sqrt(plain.shape[-1] / modes) * (1 + np.sqrt(ratio(np.abs(total), left))))
     noise = np.sqrt(np.diagonal(half_difference, 0, -2, -1))
+    if not noise.all():
+        raise InputError(
+            "cross_splits needs each channel's noise, but the splits of one are the same map: correct them"
+        )
     scale = noise[..., None] * noise[..., None, :]
     values, vectors = np.linalg.eigh((half_sum - half_difference) / scale)
-    return vectors * np.maximum(values, 2 * np.sqrt(noise.shape[-1] / modes))[..., None, :] @ vectors.mT * scale
+    return least_variance_of(vectors * np.maximum(values, floor[..., None])[..., None, :] @ vectors.mT * scale, laws)

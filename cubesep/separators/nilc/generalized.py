@@ -29,6 +29,8 @@ from cubesep.sphere.needlets import band_limit
 from cubesep.sphere.windows import cut_or_padded, gaussian_beam
 from cubesep.theory.spectra import Cosmology
 
+_LEAKED_SHARE = 0.1
+
 
 class GNILCSolution(NILCSolution):
     """`weights` (field, band, output, channel, theta, phi), and the foregrounds' `dimension` in each cell."""
@@ -86,7 +88,7 @@ class GNILC(Needlets):
         alms = [task(after, whole_block(alm), checked_distinct(cubes, fields)) for alm in lazy]
         scale = np.maximum(gaussian_beam(resolution.fwhm_arcmin, resolution.lmax)[:fields], FAINTEST_BEAM**2)
         scale[0] *= np.sqrt(np.arange(resolution.lmax + 1) + 0.5)  # else a band's lowest multipoles would decide
-        cmb = self.cosmology.spectra(resolution.lmax).lensed[:fields]
+        cmb = task(_with_leak, self.cosmology.spectra(resolution.lmax).lensed[:fields], coverage.share(fields > 1))
         sky = task(
             _Sky, shared_value(layout_of(dataset, deconvolution)), alms, channel_noise(names, alms, coverage), cmb
         )
@@ -116,6 +118,11 @@ def _transfer(dataset: xr.Dataset, cube: xr.Dataset) -> np.ndarray:
     own = cut_or_padded(cube["transfer"].values, dataset.attrs["lmax"])[[0, -1, -1]][: dataset.sizes["field"]]
     reached = dataset["used"].sel(channel=cube.attrs["channel"]).values @ dataset["window"].values ** 2
     return np.minimum(own, dataset["transfer"].values) * reached
+
+
+def _with_leak(cmb: np.ndarray, sky_share: float) -> np.ndarray:
+    """Near the edge of a footprint, B holds some of the CMB's E modes, which are no foreground."""
+    return np.vstack([cmb[:2], cmb[2:] + _LEAKED_SHARE * (sky_share < 1) * cmb[1:2]])
 
 
 class _Sky(NamedTuple):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cubesep.errors import InputError
-from cubesep.separators.least_variance import cross_covariance, least_variance_of
+from cubesep.separators.least_variance import least_cross_variance, least_variance_of
 from cubesep.separators.nilc.bands import Channels, domain_sigma, grid_for, weighted_sum
 from cubesep.separators.nilc.cells import CellSums, cell_sums, smooth
 from cubesep.sphere.alm import multipole_block
@@ -101,14 +101,14 @@ def fit_band(
             lambda wider: band_sums(channels, wider, scale, rows, fit_weight)[0],
         )
     covariance = sums.local(sigma) + prior.strength * prior.covariance
-    if len(sets) > 1:
-        noise = band_sums(sets[1], window, scale, rows, fit_weight)[0]
-        pooled_modes = min(modes * (1 + prior.strength) ** 2, mode_count(window) * sums.covered.sum() / (4 * np.pi))
-        covariance = cross_covariance(
-            covariance, noise.local(sigma) + prior.strength * noise.mean(prior.typical), pooled_modes
-        )
-    weights = np.moveaxis(least_variance_of(covariance, laws), -1, 0).astype(np.float32)
-    return BandFit(weights, weighted_sum(needlets, weights, window) if len(sets) == 1 else None, np.array(prior.lmax))
+    if len(sets) == 1:
+        weights = np.moveaxis(least_variance_of(covariance, laws), -1, 0).astype(np.float32)
+        return BandFit(weights, weighted_sum(needlets, weights, window), np.array(prior.lmax))
+    noise = band_sums(sets[1], window, scale, rows, fit_weight)[0]
+    pooled_noise = noise.local(sigma) + prior.strength * noise.mean(prior.typical)
+    pooled_modes = min(modes * (1 + prior.strength) ** 2, mode_count(window) * sums.covered.sum() / (4 * np.pi))
+    weights = least_cross_variance(covariance, pooled_noise, laws, pooled_modes)
+    return BandFit(np.moveaxis(weights, -1, 0), None, np.array(prior.lmax))
 
 
 class _Prior(NamedTuple):
