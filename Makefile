@@ -29,6 +29,7 @@ install-check:
 benchmarks: $(VENV)/.peers $(NAMASTER_PYTHON)
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.accuracy
+	$(BIN)/python -m benchmarks.constrained
 	$(BIN)/python -m benchmarks.method_speed
 	$(BIN)/python -m benchmarks.method_accuracy
 	$(BIN)/python -m benchmarks.simulation

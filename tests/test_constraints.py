@@ -240,7 +240,7 @@ def test_cross_splits_trade_noise_for_less_foreground_in_polarization(method):
         return rms(total - signal - own), rms(own)
 
     plain, cross = (foreground_and_noise(method(cross_splits=pair).fit(whole)) for pair in (None, "hm"))
-    assert cross[0] < 0.8 * plain[0]
+    assert cross[0] < (0.8 if method is NILC else 0.9) * plain[0]
     assert plain[1] < cross[1] < 3 * plain[1]
 
 

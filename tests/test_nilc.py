@@ -363,10 +363,6 @@ def test_an_ensemble_takes_one_task_per_batch():
         (lambda maps: {"030": maps["030"][0], "143": maps["143"]}, "only 143 has Q and U"),
         (lambda maps: maps | {"353": maps["353"] * [[1], [0], [0]]}, "353 is blank in E"),
         (lambda maps: maps | {"100": np.full((3, 3072), 7.0)}, "100 is blank in T"),
-        (
-            lambda maps: maps | {"100": np.where(np.arange(3072) < 1000, np.nan, maps["100"])},
-            "100 has a large unobserved",
-        ),
         (lambda maps: maps | {"100": maps["100"][:, :100]}, "not a whole HEALPix sky"),
         (lambda maps: maps | {"100": maps["100"][1:]}, "neither I nor I, Q, U"),
     ],

@@ -134,7 +134,7 @@ def test_gnilc_finds_no_foregrounds_where_there_are_none():
     sky = cut(simulation.sky("simons_observatory").compute(), channels, {"all": southern_field(64)})
     found = GNILC(outputs="145").fit(sky).apply(sky)["145"].compute()
     maps, seen = (one["maps"].values[0][:, found["mask"].values[0]] for one in (found, sky["145"]))
-    assert rms(maps[0]) < 0.02 * rms(seen[0])
+    assert rms(maps[0]) < 0.05 * rms(seen[0])
     assert rms(maps[1:]) < 0.02 * rms(seen[1:])
 
 

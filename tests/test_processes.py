@@ -92,13 +92,13 @@ def test_ctrl_c_ends_a_run_without_a_traceback(tmp_path):
 
 def test_a_fault_on_a_worker_is_one_line_and_loses_nothing(tmp_path):
     recipe = write_project(tmp_path, 0, maps="maps/sky_{channel}_full.fits")
-    write_map(tmp_path / "maps/sky_100_full.fits", np.where(np.arange(3072) < 900, np.nan, np.ones((3, 3072))))
+    write_map(tmp_path / "maps/sky_100_full.fits", np.ones((3, 3072)))
     result = command_process("run", recipe)
     dashboard, sky, error = result.stderr.splitlines()
     assert result.returncode == 1
     assert dashboard.startswith("Dashboard: http://127.0.0.1:")
     assert sky.startswith("sky: wrote")
-    assert error.startswith("Error: channel 100 has a large unobserved area")
+    assert error.startswith("Error: channel 100 is blank")
     assert command_process("run", recipe, "--dry-run").stdout.count("reuse") == 4
 
 

@@ -35,7 +35,7 @@ class Solution(ABC):
     def __init__(self, dataset: xr.Dataset, cleaned: da.Array | None = None, cleaned_key: str = "") -> None:
         self.dataset = dataset
         # A fit has already cleaned its own sky. Those harmonics are kept, with the Dask names of its inputs.
-        self._cleaned, self._cleaned_key = cleaned, cleaned_key
+        self._fitted, self._fitted_key = cleaned, cleaned_key
 
     def __getitem__(self, name: str) -> xr.DataArray:
         return self.dataset[name]
@@ -71,7 +71,7 @@ class Solution(ABC):
             shape = (first.sizes.get("split", 1), first.sizes["stokes"], _SAMPLED_PIXELS)
             dims = ("fitted_split", "sampled_stokes", "sampled_cell")
             dataset["sample"] = dims, da.from_delayed(_samples(first), shape, np.float32)
-        return type(self)(dataset, self._cleaned, _key(full_maps(cubes), cubes))
+        return type(self)(dataset, self._fitted, _key(full_maps(cubes), cubes))
 
     @property
     def target(self) -> str:
@@ -141,9 +141,9 @@ class Solution(ABC):
     def clean(self, maps: Maps, cubes: Cubes, role: Role | None = "simulation") -> da.Array:
         """The cleaned harmonics of each channel's `maps`."""
         corrected = "offset" in self.dataset
-        if self._cleaned is not None and (role in (None, "sky") or not corrected):  # noqa: SIM102
-            if _key(maps, cubes) == self._cleaned_key:
-                return self._cleaned
+        if self._fitted is not None and (role in (None, "sky") or not corrected):  # noqa: SIM102
+            if _key(maps, cubes) == self._fitted_key:
+                return self._fitted
         alms, deconvolution = self.read(maps, cubes)
         if role == "simulation" or not corrected:
             return self.combine(alms, deconvolution)
@@ -168,7 +168,7 @@ class Solution(ABC):
     def persist(self) -> Self:
         """Run the fit, leaving its arrays in memory or on the cluster."""
         lazy = [name for name, variable in self.dataset.data_vars.items() if variable.chunks is not None]
-        kept = [] if self._cleaned is None else [self._cleaned]
+        kept = [] if self._fitted is None else [self._fitted]
         arrays = da.core.persist(*(self[str(name)].data for name in lazy), *kept)
         if futures := futures_of(arrays):
             for future in wait(futures).done:
@@ -176,7 +176,7 @@ class Solution(ABC):
                     future.result()
         variables = {name: self[str(name)].copy(data=array) for name, array in zip(lazy, arrays, strict=False)}
         variables |= {name: one.compute() for name, one in variables.items() if not one.ndim}
-        return type(self)(self.dataset.assign(variables), arrays[-1] if kept else None, self._cleaned_key)
+        return type(self)(self.dataset.assign(variables), arrays[-1] if kept else None, self._fitted_key)
 
     def matching_cubes(self, maps: xr.DataTree) -> dict[str, xr.Dataset]:
         given = channels_of(maps)

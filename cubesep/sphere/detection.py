@@ -50,7 +50,7 @@ def mexican_hat(scale: float, transfer: np.ndarray) -> np.ndarray:
     return window / ((window * transfer) @ (2 * ell + 1) / (4 * np.pi))
 
 
-def best_wavelet(alm: np.ndarray, transfer: np.ndarray, inside: np.ndarray | None) -> np.ndarray:
+def best_wavelet(alm: np.ndarray, transfer: np.ndarray, inside: np.ndarray | None = None) -> np.ndarray:
     """The window at the scale where a source stands highest over the typical sky."""
     transfer = transfer[: lmax_of(alm.shape[1]) + 1]
     windows = [mexican_hat(scale, transfer) for scale in _SCALES * effective_sigma(transfer)]
