@@ -163,12 +163,14 @@ def lazy_cube(cube: xr.Dataset) -> xr.Dataset:
     return cube if cube["maps"].chunks else cube.assign(maps=cube["maps"].copy(data=as_lazy(cube["maps"])))
 
 
-def harmonics(maps: xr.DataArray, lmax: int, fields: int, source: str) -> da.Array:
-    """Coefficients (..., field, lm) of the first `fields` of T, E, B. Equal calls share their tasks."""
-    shape, data = (fields, alm_size(lmax)), maps.data
+def harmonics(maps: xr.DataArray, lmax: int, fields: int, source: str, analysed_lmax: int = 0) -> da.Array:
+    """Coefficients (..., field, lm) of the first `fields` of T, E, B. One `analysed_lmax` is one transform."""
+    shape, data, top = (fields, alm_size(lmax)), maps.data, max(lmax, analysed_lmax)
     if isinstance(data, _Synthesized) and data.name == data.name_when_made:
         return map_rows(_through, shape, np.complex64, data.alm, transfer=cut_or_padded(data.transfer[:fields], lmax))
-    return map_rows(_analyse_whole_sky, shape, np.complex64, as_lazy(maps), lmax=lmax, fields=fields, source=source)
+    options = {"lmax": top, "fields": fields, "source": source}
+    alm = map_rows(_analyse_whole_sky, (fields, alm_size(top)), np.complex64, as_lazy(maps), **options)
+    return alm if top == lmax else map_rows(_through, shape, np.complex64, alm, transfer=np.ones((fields, lmax + 1)))
 
 
 def _analyse_whole_sky(maps: np.ndarray, *, lmax: int, fields: int, source: str) -> np.ndarray:

@@ -76,6 +76,13 @@ def channel_reach(cubes: Mapping[str, xr.Dataset], field: int, faintest: float =
     return np.array([last_above(row, floor) if row.any() else -1 for row in transfers])
 
 
+def shared_lmax(cube: xr.Dataset, wanted: int, output_lmax: int) -> int:
+    """How far to transform a channel of which a method wants less: the same for all methods, which then share it."""
+    sampled = 2 * cube.attrs["nside"]
+    most = min(output_lmax, last_above(cube["transfer"].values[0], _FAINTEST_RELATIVE_BEAM))
+    return max(wanted, most if wanted > sampled else min(most, sampled))
+
+
 def choose_resolution(
     cubes: Mapping[str, xr.Dataset], fields: int, nside: int | None, fwhm_arcmin: float | None, lmax: int | None
 ) -> Resolution:

@@ -15,7 +15,7 @@ from cubesep.cube.lazy import as_lazy, harmonics, lazy_cube, map_rows, maps_of, 
 from cubesep.cube.schema import channels_of, common_frame, leading_labels, map_cube, split_maps
 from cubesep.errors import InputError, unknown_name
 from cubesep.separators.coverage import Coverage, as_footprints, extended, within
-from cubesep.separators.resolution import FAINTEST_BEAM
+from cubesep.separators.resolution import FAINTEST_BEAM, shared_lmax
 from cubesep.sphere.alm import alm_size
 from cubesep.sphere.windows import cut_or_padded, ratio
 
@@ -210,7 +210,8 @@ def channel_harmonics(channel_lmax: xr.DataArray, maps: Maps, cubes: Cubes) -> t
             raise InputError(
                 f"channel {name} must reach ℓ = {lmax} for this solution: give it the fitted Nside and beam"
             )
-        alms.append(harmonics(maps[name], lmax, fields, f"channel {name}"))
+        shared = shared_lmax(cubes[name], lmax, int(channel_lmax.values.max()))
+        alms.append(harmonics(maps[name], lmax, fields, f"channel {name}", shared))
         deconvolution.append(ratio(np.ones(1), transfer))
     return alms, deconvolution
 

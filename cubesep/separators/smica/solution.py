@@ -9,7 +9,7 @@ import xarray as xr
 from cubesep.cube.lazy import harmonics, maps_of, task, whole_block
 from cubesep.cube.schema import split_maps
 from cubesep.separators.harmonic import HarmonicSolution
-from cubesep.separators.resolution import Resolution
+from cubesep.separators.resolution import Resolution, shared_lmax
 from cubesep.separators.solution import Cubes, full_maps
 from cubesep.sphere.alm import filtered_sum
 from cubesep.sphere.windows import cut_or_padded, gaussian_transfer, ratio
@@ -32,7 +32,13 @@ class SMICASolution(HarmonicSolution):
         rows, lmax = min(cube.sizes["stokes"], len(cmb)), min(output.lmax, 3 * cube.attrs["nside"] - 1)
         own = cut_or_padded(cube["transfer"].values[:rows], output.lmax) * (np.arange(output.lmax + 1) <= lmax)
         transfer = np.minimum(own, gaussian_transfer(output.fwhm_arcmin, output.nside, output.lmax)[:rows])
-        alm = harmonics(self.edited({name: split_maps(cube)})[name], lmax, rows, f"channel {name}")
+        alm = harmonics(
+            self.edited({name: split_maps(cube)})[name],
+            lmax,
+            rows,
+            f"channel {name}",
+            shared_lmax(cube, lmax, output.lmax),
+        )
         windows = [task(np.divide, ratio(transfer, own), whole_block(da.asarray(self["gain"].sel(channel=name).data)))]
         windows.append(-ratio(transfer, output.unfiltered[:rows]))
         difference = task(filtered_sum, [whole_block(alm), whole_block(cmb[:rows])], windows, output.lmax)
