@@ -21,6 +21,7 @@ from cubesep.sphere.lensing import lensed
 from cubesep.sphere.windows import gaussian_beam, gaussian_transfer
 from cubesep.stats.filtering import Filler, noise_power
 from cubesep.stats.fnl.ksw import KSW
+from cubesep.stats.fnl.response import PROBES, measured_response, probe
 from cubesep.stats.fnl.triangles import triangles
 from cubesep.theory.radial import _spherical_bessel, shells
 from tests.helpers import as_cubes, high_latitude, is_near, null_skies, small_channels
@@ -165,6 +166,18 @@ def test_gaussian_skies_give_zero_with_about_the_fisher_error():
     np.testing.assert_allclose(result["sigma"], result["fisher_sigma"], rtol=0.3)
 
 
+def test_a_cut_costs_e_more_than_its_share_of_the_sky_and_a_few_probes_measure_it():
+    ksw, kept = ideal("E", 32), cut_sky(16, 0.75, 0, 0)
+    whole, cut = (
+        measured_response(ksw, [probe((Filler(np.array([mask] * 2), "E", 32), ksw), n) for n in range(PROBES)])
+        for mask in (kept | True, kept)
+    )
+    assert (whole.factor == 1).all() and (whole.lensing_bias == ksw.lensing_bias).all()
+    assert (
+        (cut.factor[:3] > 0.8).all() and (cut.factor[:3] < 1 - 2 * cut.sigma[:3]).all() and cut.sigma[:3].max() < 0.03
+    )
+
+
 def test_the_data_are_treated_as_a_member_is_and_masked_pixels_are_never_read():
     skies, kept = np.add(*null_skies(6, 10, 8)), high_latitude(8)
     analysis = cubesep.FNL(subtract_lensing=False)
@@ -266,7 +279,9 @@ def test_gaussian_skies_give_zero_with_the_fisher_error_on_a_masked_sky_with_une
     )
     print(f"scatter over the Fisher error {scaled.std(axis=0, ddof=1).round(2).tolist()}")
     assert is_near(scaled, 0)
-    np.testing.assert_allclose(scaled.std(axis=0, ddof=1), 1, atol=0.15)
+    # ISW-lensing from E lies in the few largest modes, of which a cut takes more than its share of the sky.
+    excess = scaled.std(axis=0, ddof=1) - 1
+    assert np.abs(np.delete(excess, np.ravel_multi_index((1, 3), excess.shape))).max() < 0.15 and 0 < excess[1, 3] < 0.3
 
 
 @pytest.mark.validation
@@ -275,9 +290,6 @@ def test_a_planted_local_fnl_is_recovered_to_a_few_percent():
 
 
 @pytest.mark.validation
-@pytest.mark.xfail(
-    strict=True, reason="a cut costs the largest E modes more than the sky fraction that normalizes them"
-)
 def test_a_galactic_cut_changes_the_response_little_even_at_a_low_lmax():
     transfer, noise = gaussian_transfer(320, 32, 95), null_skies(11, 40, 32, (5, 0.1, 0.1))[1]
     plus, gaussian = (np.array([draw_gaussian(11, n, COSMOLOGY, 95, 3, fnl) for n in range(40)]) for fnl in (100, 0))

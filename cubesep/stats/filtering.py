@@ -7,7 +7,7 @@ import numpy as np
 from cubesep.errors import InputError
 from cubesep.sphere.alm import alm_size, power_spectrum
 from cubesep.sphere.bins import bin_edges, binned
-from cubesep.sphere.healpix import analyse
+from cubesep.sphere.healpix import analyse, nside_of, synthesize
 from cubesep.sphere.inpaint import Inpainter
 from cubesep.sphere.windows import ratio
 
@@ -36,6 +36,12 @@ class Filler:
     def harmonics(self, maps: np.ndarray) -> np.ndarray:
         """T, E and B (3, lm) of the filled maps; zero for a field that is not read."""
         return self._analysed(self.filled(maps))
+
+    def refilled(self, alm: np.ndarray) -> np.ndarray:
+        """The `harmonics` of a sky that has these T and E, and no B."""
+        maps = synthesize(np.pad(alm, ((0, 1), (0, 0)))[self._rows], nside_of(self.kept.size))
+        self._inpainter.fill(maps)
+        return self._analysed(maps)
 
     def powers(self, signal: np.ndarray, noise: np.ndarray) -> np.ndarray:
         """C_ℓ (2, field, ell) per unit of sky, of one realization as it is analysed, and of its noise alone."""

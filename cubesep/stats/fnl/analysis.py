@@ -20,6 +20,7 @@ from cubesep.stats.base import paired_maps
 from cubesep.stats.filtered import FilteredAnalysis, measured_powers
 from cubesep.stats.filtering import Filler, noise_power
 from cubesep.stats.fnl.ksw import KSW
+from cubesep.stats.fnl.response import PROBES, measured_response, probe
 from cubesep.stats.fnl.shapes import SHAPES
 from cubesep.theory.spectra import Cosmology
 
@@ -35,7 +36,7 @@ class FNL(FilteredAnalysis):
     """
 
     analysis: ClassVar[str] = "fnl"
-    version: ClassVar[int] = 1
+    version: ClassVar[int] = 2
 
     fields: Annotated[tuple[Fields, ...], Listed] | None = Field(None, min_length=1)
     fisher_loss: float = Field(0.01, ge=1e-4, le=0.2)
@@ -63,7 +64,8 @@ class FNL(FilteredAnalysis):
             task(cubic_terms, whole_block(data), shared),
             task(_linear_terms, whole_block(data[None]), shared, tally),
         )
-        found = task(_estimates, shared, *observed, tally, whole_block(linear), self.subtract_lensing)
+        probes = [[task(probe, one, number) for number in range(PROBES)] for one in estimators]
+        found = task(_estimates, shared, probes, *observed, tally, whole_block(linear), self.subtract_lensing)
         coords = {"fields": labels(fields), "shape": labels(SHAPES), "realization": mc_cmb["realization"].values}
         result = xr.Dataset(coords=coords, attrs={"lmax": lmax})
         return result.assign(lazy_variables(found, result.sizes, **_VARIABLES))
@@ -77,6 +79,7 @@ class FNL(FilteredAnalysis):
 _VARIABLES = {
     **dict.fromkeys(("fnl", "sigma", "fisher_sigma", "lensing_bias", "fisher_loss"), ("fields shape", float)),
     **dict.fromkeys(("isw_lensing", "isw_lensing_sigma", "isw_lensing_fisher_sigma", "f_sky"), ("fields", float)),
+    **dict.fromkeys(("mask_response", "mask_response_sigma"), ("fields shape", float)),
     "nodes": ("fields", int),
     "ensemble": ("realization fields shape", float),
     "isw_lensing_ensemble": ("realization fields", float),
@@ -111,18 +114,27 @@ def _along(gradients: np.ndarray, whitened: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def _estimates(
-    estimators: Estimators, cubic: np.ndarray, linear: np.ndarray, tally: Any, linears: np.ndarray, subtract: bool
+    estimators: Estimators,
+    probes: Any,
+    cubic: np.ndarray,
+    linear: np.ndarray,
+    tally: Any,
+    linears: np.ndarray,
+    subtract: bool,
 ) -> dict[str, Any]:
     def each(name: str) -> np.ndarray:
         return np.array([getattr(ksw, name) for _, ksw in estimators])
 
     f_sky, cubics = np.array([[filler.f_sky] for filler, _ in estimators]), np.array(tally[1])
-    value = (cubic - linear[0] / len(cubics)) / (f_sky * each("response"))
+    responses = [measured_response(ksw, own) for (_, ksw), own in zip(estimators, probes, strict=True)]
+    factor, factor_sigma, lensing_bias = map(np.array, zip(*responses, strict=True))
+    response = f_sky * factor * each("response")
+    value = (cubic - linear[0] / len(cubics)) / response
     # A member's own gradient is taken out of its linear term, which would otherwise cancel part of its scatter.
-    members = (cubics - (linears - 3 * cubics) / (len(cubics) - 1)) / (f_sky * each("response"))
+    members = (cubics - (linears - 3 * cubics) / (len(cubics) - 1)) / response
     sigma, fisher_sigma = members.std(axis=0, ddof=1), (f_sky * each("fisher")) ** -0.5
     return {
-        "fnl": value[:, :-1] - subtract * each("lensing_bias"),
+        "fnl": value[:, :-1] - subtract * lensing_bias,
         "sigma": sigma[:, :-1],
         "fisher_sigma": fisher_sigma[:, :-1],
         "ensemble": members[..., :-1],
@@ -130,7 +142,9 @@ def _estimates(
         "isw_lensing_sigma": sigma[:, -1],
         "isw_lensing_fisher_sigma": fisher_sigma[:, -1],
         "isw_lensing_ensemble": members[..., -1],
-        "lensing_bias": each("lensing_bias"),
+        "lensing_bias": lensing_bias,
+        "mask_response": factor[:, :-1],
+        "mask_response_sigma": factor_sigma[:, :-1],
         "fisher_loss": each("loss"),
         "nodes": [ksw.radii.size for _, ksw in estimators],
         "f_sky": f_sky[:, 0],

@@ -54,6 +54,10 @@ class KSW:
         """Independent fields of unit power, from the harmonics of T and E."""
         return mixed(self.whitening, alm[:2])
 
+    def coloured(self, whitened: np.ndarray) -> np.ndarray:
+        """The harmonics of T and E that would be whitened to these."""
+        return mixed(np.linalg.pinv(self.whitening.transpose(2, 0, 1)).transpose(1, 2, 0), whitened)
+
     def cubic(self, whitened: np.ndarray) -> np.ndarray:
         potential = mixed(self.legs.potential[None], whitened)
         lensing = sum(inner_product(potential, by_potential(*pair)) for _, *pair in self._lensed_pairs(whitened))
