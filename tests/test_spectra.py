@@ -144,8 +144,17 @@ def test_purification_keeps_e_out_of_b_and_recovers_b():
     )
     scatter = [one["ensemble"][:, 2, 1:].std("realization") for one in (plain, pure)]
     bias, errors = bias_and_errors(pure)
-    assert (scatter[1] < 0.7 * scatter[0]).all() and np.abs(bias[:, 1:]).max() < 3.5
+    assert (scatter[1] < 0.7 * scatter[0]).all() and np.abs(bias).max() < 3.5
     assert 0.8 < errors[2, 1:].mean() < 1.2
+
+
+def test_pure_b_holds_no_e_even_in_the_lowest_band():
+    sky = cubes(3, noise=(1, 0.002, 0.002))[0]
+    e_modes = np.array([draw_cmb(4, n, sky["transfer"].values) for n in range(6)]) * np.float32([[0], [1], [0]])
+    analysis = PowerSpectra(edges=[10, 20, 30, 40, 50], estimator="master", purify_b=True)
+    result = analysis.run(sky, cubesep.cmb_ensemble_from_arrays(synthesize(e_modes, 32), sky)).compute()
+    lensing = np.tensordot(result["windows"].values, theory(result), 2)[2]
+    assert np.abs(result["ensemble"][:, 2].mean("realization") / lensing).max() < 0.05
 
 
 @pytest.mark.parametrize("purify_b", [False, True])

@@ -31,6 +31,12 @@ _DEFAULT_BEAM, _FAINTEST_BEAM = 0.05, 1e-4
 _ENOUGH_FOR_ERRORS = 100
 _TAPER_ARCMIN_TIMES_LMAX = 3 * 180 * 60  # three half-wavelengths at ℓmax
 _PURE_TAPER_ARCMIN = 600
+# The halves of a ring share noise that their difference misses, so they come last (Section 2.2.4).
+NOISE_PAIRS = ("hm", "yr", "hr")
+
+
+def default_lmax(cmb: xr.Dataset) -> int:
+    return min(LMAX, 2 * cmb.attrs["nside"], last_above(cmb["transfer"].values[0], _DEFAULT_BEAM))
 
 
 class PowerSpectra(Analysis):
@@ -41,7 +47,7 @@ class PowerSpectra(Analysis):
     """
 
     analysis: ClassVar[str] = "spectra"
-    version: ClassVar[int] = 1
+    version: ClassVar[int] = 2
     needs: ClassVar[tuple[str, ...]] = ("cmb",)
     wants: ClassVar[tuple[str, ...]] = ("mc_cmb", "mc_noise", "components", "weights")
 
@@ -147,10 +153,9 @@ class PowerSpectra(Analysis):
 
     def _bands(self, cmb: xr.Dataset) -> tuple[np.ndarray, int]:
         """The edges, and the highest multipole whose leakage into the bands is followed."""
-        beam = cmb["transfer"].values[0]
-        limit = min(last_above(beam, _FAINTEST_BEAM), LMAX)
+        limit = min(last_above(cmb["transfer"].values[0], _FAINTEST_BEAM), LMAX)
         if self.edges is None:
-            lmax = self.lmax or min(limit, 2 * cmb.attrs["nside"], last_above(beam, _DEFAULT_BEAM))
+            lmax = self.lmax or default_lmax(cmb)
             width = self.bin_width or (25 if lmax >= 500 else 10 if lmax >= 100 else 5)
             edges = [*range(width, min(lmax, limit) + 2 - (width + 1) // 2, width), lmax + 1]
         elif self.lmax or self.bin_width or len(self.edges) < 2 or min(np.diff(self.edges)) < 1:
@@ -162,8 +167,7 @@ class PowerSpectra(Analysis):
         return np.array([2, *(edge for edge in edges if edge > 2)]), min(limit, lmax + 32 + lmax // 4)
 
     def _noise_source(self, cmb: xr.Dataset, mc_noise: xr.Dataset | None) -> str:
-        # The halves of a ring share noise that their difference misses, so they come last (Section 2.2.4).
-        sources = [pair for pair in ("hm", "yr", "hr") if pair in pairs_of(cmb)] + ["ensemble"] * (mc_noise is not None)
+        sources = [pair for pair in NOISE_PAIRS if pair in pairs_of(cmb)] + ["ensemble"] * (mc_noise is not None)
         if self.noise and self.noise not in sources:
             lacking = "a noise ensemble" if self.noise == "ensemble" else f"the splits {self.noise}1 and {self.noise}2"
             raise InputError(f"spectra: `noise: {self.noise}` needs {lacking}")
@@ -176,5 +180,5 @@ class PowerSpectra(Analysis):
         defaults = (usual, max(2 * usual, _PURE_TAPER_ARCMIN) if self.purify_b else usual)
         widths = defaults if self.apodization_arcmin is None else (self.apodization_arcmin,) * 2
         given = given_masks(weights, stokes, "weights")
-        tapered = task(pixel_weights, analysis_masks(cmb, mask, stokes), given, widths, self.purify_b)
+        tapered = task(pixel_weights, analysis_masks(cmb, mask, stokes), given, widths, lmax, self.purify_b)
         return task(MaskedSky, tapered, lmax, pure=self.purify_b, remove_dipole=self.remove_dipole)

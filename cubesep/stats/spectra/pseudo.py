@@ -17,7 +17,7 @@ from cubesep.sphere.windows import gaussian_beam, ratio
 
 SPECTRA = ("TT", "EE", "BB", "TE", "TB", "EB")
 FIELD_PAIRS = ((0, 0), (1, 1), (2, 2), (0, 1), (0, 2), (1, 2))
-_PURE_SMOOTHING_PIXELS = 3
+_PURE_SMOOTHING_PIXELS, _PURE_MARGIN_PIXELS = 3, 3.6
 
 
 def pairs_of_fields(fields: int) -> tuple[tuple[int, int], ...]:
@@ -25,19 +25,33 @@ def pairs_of_fields(fields: int) -> tuple[tuple[int, int], ...]:
 
 
 def pixel_weights(
-    masks: np.ndarray, given: Sequence[np.ndarray | None], widths_arcmin: Sequence[float], pure: bool
+    masks: np.ndarray, given: Sequence[np.ndarray | None], widths_arcmin: Sequence[float], lmax: int, pure: bool
 ) -> np.ndarray:
     """The apodized masks (mask_field, cell), times any weights that a user gave."""
     nside, first = nside_of(masks.shape[1]), apodized(masks[0], widths_arcmin[0])
-    is_same = widths_arcmin[0] == widths_arcmin[1] and np.array_equal(masks[0], masks[-1])
-    weights = np.array([first, *(first if is_same else apodized(mask, widths_arcmin[1]) for mask in masks[1:])])
     if pure and not masks[1].all():
-        # Purification takes second derivatives, which sin² lacks at its foot and distances between pixels roughen.
-        beam = gaussian_beam(_PURE_SMOOTHING_PIXELS * pixel_arcmin(nside), 3 * nside - 1)[:1]
-        weights[1] = resample(weights[1:] ** 2, beam, nside)[0].clip(0, 1) * masks[1]
+        weights = np.array([first, _twice_differentiable(masks[1], widths_arcmin[1], _weights_reach(nside, lmax))])
+    else:
+        is_same = widths_arcmin[0] == widths_arcmin[1] and np.array_equal(masks[0], masks[-1])
+        weights = np.array([first, *(first if is_same else apodized(mask, widths_arcmin[1]) for mask in masks[1:])])
     for row, own in zip(weights, given, strict=True):
         row *= 1 if own is None else pixel_means(own, nside)
     return check_enough_sky(weights)
+
+
+def _weights_reach(nside: int, lmax: int) -> int:
+    return min(3 * nside - 1, 3 * lmax)
+
+
+def _twice_differentiable(mask: np.ndarray, width_arcmin: float, reach: int) -> np.ndarray:
+    """Purification takes second derivatives, from harmonics up to `reach`, so the taper is smoothed.
+
+    It starts a margin away from the mask: the step that the mask would cut in its foot leaks E into the lowest bands.
+    """
+    nside = nside_of(mask.size)
+    pixel = pixel_arcmin(nside) * 3 * nside / (reach + 1)
+    tapered = apodized(apodized(mask, _PURE_MARGIN_PIXELS * pixel) == 1, width_arcmin)
+    return resample(tapered[None], gaussian_beam(_PURE_SMOOTHING_PIXELS * pixel, reach)[:1], nside)[0].clip(0, 1) * mask
 
 
 def spin_norm(lmax: int) -> np.ndarray:
@@ -53,7 +67,7 @@ class MaskedSky:
         self.weights, self.lmax, self.pure = weights, lmax, pure
         nside = nside_of(weights.shape[1])
         self._rings = [occupied_rings(one) for one in weights]
-        distinct, reach = range(1 if np.array_equal(weights[0], weights[-1]) else 2), min(3 * nside - 1, 3 * lmax)
+        distinct, reach = range(1 if np.array_equal(weights[0], weights[-1]) else 2), _weights_reach(nside, lmax)
         alm = np.vstack([analyse_masked(weights[[n]], reach, 0, self._rings[n], refine=pure) for n in distinct])[
             [0, -1]
         ]
