@@ -17,8 +17,6 @@ from cubesep.pipeline.sources import Sources
 from cubesep.stats.base import Analysis, JointAnalysis
 from cubesep.stats.common_mask import CommonMask
 from cubesep.stats.mismatch import Mismatch, rescale
-from cubesep.stats.parameters.analysis import Parameters
-from cubesep.stats.spectra.analysis import PowerSpectra
 
 Keywords = Mapping[str, Mapping[str, Product]]
 # How the opened products of each keyword become its argument.
@@ -33,8 +31,9 @@ _AS_ARGUMENT: dict[str, Any] = {
 
 def analysis_products(recipe: Recipe, cleaned: Sequence[Cleaned], sources: Sources) -> list[Product]:
     analyses = [recipe.analysis(name) for name in sorted(recipe.analyses, key=lambda name: name != CommonMask.analysis)]
-    if Parameters.analysis in recipe.analyses and PowerSpectra.analysis not in recipe.analyses:
-        analyses.append(PowerSpectra())
+    for analysis in analyses:
+        if (base := analysis.builds_on()) and all(one.analysis != base.analysis for one in analyses):
+            analyses.append(base)
     products: list[Product] = []
     for suffix, sky in (("", sources.sky), ("_fiducial", sources.fiducial)):
         group = [one for one in cleaned if one.is_fiducial == bool(suffix)]
@@ -48,22 +47,23 @@ def analysis_products(recipe: Recipe, cleaned: Sequence[Cleaned], sources: Sourc
                 products.append(_joint(analysis, suffix, cmbs, given))
                 if isinstance(analysis, CommonMask):
                     given = {**given, "mask": {"common": products[-1]}}
-        separate = [one for one in analyses if not isinstance(one, JointAnalysis | Parameters)]
+        separate = [one for one in analyses if not (isinstance(one, JointAnalysis) or one.builds_on())]
         for one in group:
             # A map that comes only to be compared needs no ensemble, so long as another map has one.
             if not (one.is_external and "mc_cmb" not in one.by_kind and any("mc_cmb" in o.by_kind for o in group)):
                 products += _separate(recipe, separate, one, given, sources)
-    fits = [one for one in analyses if isinstance(one, Parameters)]
-    return products + [product for one in fits for product in _fitted(one, products)]
+    return products + [made for one in analyses if (base := one.builds_on()) for made in _built(one, base, products)]
 
 
-def _fitted(analysis: Parameters, products: Sequence[Product]) -> Iterator[Product]:
-    """A real sky's residual template is that of the same method on the fiducial simulation."""
-    spectra = {one.name.removeprefix("spectra_"): one for one in products if one.kind == PowerSpectra.analysis}
-    for label, own in spectra.items():
-        simulated = spectra.get(f"{label}_fiducial")
-        given = {"template": {"template": simulated}} if simulated and "extragalactic" in simulated.preview else {}
-        yield _analysed(f"parameters_{label}", analysis, "parameters", given, [own], own.described)
+def _built(analysis: Analysis, base: Analysis, products: Sequence[Product]) -> Iterator[Product]:
+    """One product for each of `base`'s. A real sky's template is that of the same method on the fiducial simulation."""
+    by_label = {one.name.removeprefix(f"{base.analysis}_"): one for one in products if one.kind == base.analysis}
+    for label, own in by_label.items():
+        simulated = by_label.get(f"{label}_fiducial") if "template" in analysis.wants else None
+        given = (
+            {"template": {"template": simulated}} if simulated and analysis.takes_template(simulated.preview) else {}
+        )
+        yield _analysed(f"{analysis.analysis}_{label}", analysis, "parameters", given, [own], own.described)
 
 
 def _sharpness(channel: Product) -> tuple[float, ...]:
@@ -91,7 +91,7 @@ def _separate(
                 "or `simulate: {realizations: 100}`"
             )
         own: dict[str, Mapping[str, Product]] = {kind: {kind: product} for kind, product in tested.items()}
-        if isinstance(analysis, PowerSpectra) or {"cmb", "noise"} <= set(cleaned.components):
+        if analysis.takes_components(cleaned.components):
             own["components"] = cleaned.components
         keywords = _wanted(analysis, {**given, **own, **sources.analysis_files.get(analysis.analysis, {})})
         needed = [tested[kind] for kind in analysis.needs if kind in tested]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, ClassVar
 
 import dask.array as da
@@ -11,9 +11,11 @@ import numpy as np
 import xarray as xr
 
 from cubesep.cube.lazy import as_lazy
+from cubesep.cube.masks import own_masks
 from cubesep.cube.schema import common_frame, split_maps, validate
 from cubesep.errors import InputError
 from cubesep.options import Options
+from cubesep.stats.gaps import Gaps
 
 _FEWEST_REALIZATIONS = 3
 
@@ -32,6 +34,18 @@ class Analysis(Options, ABC):
     def run(self, *products: Any, mask: Any = None) -> xr.Dataset:
         """The lazy result. `mask` is one HEALPix map, or a mapping with one for T and one for P."""
 
+    def builds_on(self) -> Analysis | None:
+        """The analysis whose product is all that this one `needs`, with the options to use if a recipe lacks it."""
+        return None
+
+    def takes_components(self, names: Collection[str]) -> bool:
+        """Whether these cleaned components of a simulated sky are of use, if it `wants` them."""
+        return True
+
+    def takes_template(self, simulated: xr.Dataset) -> bool:
+        """Whether that product of the fiducial simulation can be the "template" that it `wants`."""
+        return True
+
     def by_products(self) -> dict[str, Callable[[xr.Dataset], xr.Dataset]]:
         """The other products `<kind>_<method>` that a run makes of the result, by their kind."""
         return {}
@@ -47,10 +61,15 @@ class JointAnalysis(Analysis, ABC):
     needs: ClassVar[tuple[str, ...]] = ("cmb",)
 
     def checked(self, cmbs: Mapping[str, xr.Dataset]) -> Mapping[str, xr.Dataset]:
+        """The maps, each with zeros outside its footprint."""
         cubes = [] if isinstance(cmbs, xr.Dataset) or not isinstance(cmbs, Mapping) else list(cmbs.values())
         if not cubes or not all(isinstance(cube, xr.Dataset) and "realization" not in cube.dims for cube in cubes):
             raise InputError(f'{self.analysis} takes single CMB maps by their labels, as in {{"nilc": cmb}}')
-        return cmbs
+        for label, cube in cmbs.items():
+            validate(cube, label)
+        return {
+            label: Gaps(own_masks(cube, cube.sizes["stokes"]), cube).zeroed_cube(cube) for label, cube in cmbs.items()
+        }
 
 
 def paired_maps(

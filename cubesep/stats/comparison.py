@@ -20,6 +20,7 @@ from cubesep.options import Listed, Nside
 from cubesep.sphere.downgrade import Downgrade
 from cubesep.sphere.masks import check_enough_sky, union_of, without_dipole
 from cubesep.stats.base import JointAnalysis
+from cubesep.stats.gaps import Gaps
 
 _TABLE_NSIDES, _DIFFERENCE_NSIDE = (1024, 64), 128
 _TRUTH = "input"
@@ -61,8 +62,9 @@ class Comparison(JointAnalysis):
         if truth is not None and _TRUTH in cmbs:
             raise InputError(f"comparison: the label '{_TRUTH}' is kept for a simulation's input CMB; choose another")
         compared = {**cmbs, **({} if truth is None else {_TRUTH: truth})}
+        gaps = Gaps(common, *cmbs.values())
         full = {
-            label: cube.drop_vars("mask", errors="ignore").assign(maps=split_maps(cube))
+            label: gaps.zeroed_cube(cube.drop_vars("mask", errors="ignore").assign(maps=split_maps(cube)))
             for label, cube in compared.items()
         }
         nside = self.nside or min(_DIFFERENCE_NSIDE, *(cube.attrs["nside"] for cube in full.values()))

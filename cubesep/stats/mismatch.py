@@ -85,7 +85,10 @@ _VARIABLES = {
 
 def _masked_power(maps: np.ndarray, masks: np.ndarray, *, fields: int, edges: np.ndarray) -> np.ndarray:
     """Binned pseudo-spectra. The data and the ensembles have one mask, so its coupling cancels in their ratio."""
-    return binned(power_spectrum(analyse(maps[..., :fields, :] * masks[[0, -1, -1][:fields]], edges[-1] - 1)), edges)
+    masked = np.where(masks[[0, -1, -1][:fields]], maps[..., :fields, :], 0)
+    if not np.isfinite(masked).all():
+        raise InputError("mismatch: a map has missing pixels on the unmasked sky; fill them, or mask them")
+    return binned(power_spectrum(analyse(masked, edges[-1] - 1)), edges)
 
 
 def _compare(data_noise: np.ndarray, noise: np.ndarray, data: np.ndarray, cmb: np.ndarray) -> dict[str, np.ndarray]:
@@ -153,4 +156,4 @@ def _filtered_maps(maps: np.ndarray, window: np.ndarray) -> np.ndarray:
     """Only the window's departure from a constant goes through harmonics, and so bears their small errors."""
     window = window[: maps.shape[-2]]
     level = np.array([window[0, -1], *[window[1:, -1].sum() / 2] * 2], np.float32)[: len(window), None]
-    return maps * level + resample(maps, window - level, nside_of(maps.shape[-1]))
+    return maps * level + resample(np.nan_to_num(maps), window - level, nside_of(maps.shape[-1]))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, ClassVar
 
 import dask.array as da
@@ -17,6 +17,7 @@ from cubesep.cube.schema import labels, mask_fields
 from cubesep.errors import InputError
 from cubesep.options import Listed, Nside
 from cubesep.stats.base import Analysis, component_maps, paired_maps
+from cubesep.stats.gaps import Gaps
 from cubesep.stats.moments import STATISTICS, Ladder, expected_squares, map_statistics, member_statistics
 from cubesep.stats.probability import lower_tail
 
@@ -47,8 +48,9 @@ class OnePoint(Analysis):
         data, signal, noise = paired_maps(self.analysis, cmb, mc_cmb, mc_noise)
         numbers, stokes = mc_cmb["realization"].values, len(data)
         fields, ladder = mask_fields(stokes), self._ladder(cmb)
-        shared = shared_value(ladder)
-        masks = task(Ladder.masks, shared, analysis_masks(cmb, mask, stokes))
+        shared, kept = shared_value(ladder), analysis_masks(cmb, mask, stokes)
+        masks, gaps = task(Ladder.masks, shared, kept), Gaps(kept, cmb)
+        signal, noise = gaps.zeroed(signal), gaps.zeroed(noise)
 
         cells = (len(fields), ladder.rungs[-1].stop)
         squares = map_rows(_batch_squares, cells, np.float32, signal, noise, shared)
@@ -58,7 +60,7 @@ class OnePoint(Analysis):
         first = [whole_block(array[0]) for array in (signal, noise)]
 
         def statistics(sky: da.Array) -> da.Array:
-            found = task(_data_statistics, shared, whole_block(sky), *first, masks, summed, numbers.size)
+            found = task(_data_statistics, shared, whole_block(gaps.zeroed(sky)), *first, masks, summed, numbers.size)
             return da.from_delayed(found, shape, float)
 
         value = statistics(data)
@@ -77,6 +79,8 @@ class OnePoint(Analysis):
             "statistic": labels(STATISTICS),
         }
         if components:
+            if not self.takes_components(components):
+                raise InputError("one_point by component needs the components cmb and noise, beside the foregrounds")
             skies = _with_each_foreground(cmb, components, stokes)
             values = da.stack([statistics(sky) for sky in skies.values()])
             variables["component_value"] = (("component", *dims), values)
@@ -84,6 +88,9 @@ class OnePoint(Analysis):
             coords["component"] = labels(skies)
         fwhms = [step.fwhm_arcmin for step in ladder.steps]
         return xr.Dataset(variables, {**coords, "realization": numbers, "fwhm_arcmin": ("nside", fwhms)})
+
+    def takes_components(self, names: Collection[str]) -> bool:
+        return {"cmb", "noise"} <= set(names)
 
     def _ladder(self, cmb: xr.Dataset) -> Ladder:
         native = cmb.attrs["nside"]
@@ -96,8 +103,6 @@ class OnePoint(Analysis):
 
 def _with_each_foreground(cmb: xr.Dataset, components: Mapping[str, xr.Dataset], stokes: int) -> dict[str, da.Array]:
     """CMB and noise with "none" of the foregrounds, with each in turn, and with "all"."""
-    if not {"cmb", "noise"} <= set(components):
-        raise InputError("one_point by component needs the components cmb and noise, beside the foregrounds")
     maps = {name: component_maps(cmb, name, cube, stokes) for name, cube in components.items()}
     clean = maps.pop("cmb") + maps.pop("noise")
     return {"none": clean, **{name: clean + one for name, one in maps.items()}, "all": sum(maps.values(), clean)}

@@ -24,6 +24,7 @@ from cubesep.sphere.healpix import analyse
 from cubesep.sphere.masks import check_enough_sky, union_of
 from cubesep.sphere.windows import gaussian_transfer
 from cubesep.stats.base import Analysis, paired_maps
+from cubesep.stats.gaps import Gaps
 
 _PAPERS_NSIDE, _PAPERS_FWHM_ARCMIN, _PAPERS_HIGH_PASS = 256, 60.0, (20, 40)
 _NOTABLE_SIGMAS = 3
@@ -72,7 +73,9 @@ class Templates(Analysis):
             ]
             for name, terms in templates.items()
         }
-        kept = [task(Downgrade.masks, steps["T"], analysis_masks(cmb, mask, stokes))]
+        analysed = analysis_masks(cmb, mask, stokes)
+        gaps, kept = Gaps(analysed, cmb), [task(Downgrade.masks, steps["T"], analysed)]
+        data, skies = gaps.zeroed(data), gaps.zeroed(signal + noise)
         kept += [
             task(Downgrade.masks, lowered[name][0], own_masks(cube, min(stokes, cube.sizes["stokes"])))
             for name, cube in (maps or {}).items()
@@ -81,11 +84,13 @@ class Templates(Analysis):
         masks, standard, noise_r = task(check_enough_sky, task(union_of, kept, len(mask_fields(stokes)))), [], []
         for name, terms in templates.items():
             rows = min(stokes, _stokes(terms))
-            full = [whole_block(as_lazy(split_maps(cube))[:rows]) for cube in terms]
+            full = [whole_block(gaps.zeroed(as_lazy(split_maps(cube))[:rows])) for cube in terms]
             standard.append(task(_unit_vectors, full, lowered[name], steps, masks, name))
             pairs = [pair for pair in pairs_of(cmb) if all(pair in pairs_of(cube) for cube in terms)]
             if pairs and name not in (maps or {}):
-                own, *halves = (whole_block(as_lazy(half_difference(cube, pairs[0]))[:rows]) for cube in (cmb, *terms))
+                own, *halves = (
+                    whole_block(gaps.zeroed(as_lazy(half_difference(cube, pairs[0]))[:rows])) for cube in (cmb, *terms)
+                )
                 found = task(
                     _shared_noise, [whole_block(data[:rows]), own], [full, halves], lowered[name], steps, masks
                 )
@@ -95,7 +100,7 @@ class Templates(Analysis):
 
         shape, shared = (len(templates), len(steps)), (shared_value(steps), masks, task(list, standard))
         value, members = (
-            map_rows(_correlations, shape, float, one[:, :stokes], *shared) for one in (data[None], signal + noise)
+            map_rows(_correlations, shape, float, one[:, :stokes], *shared) for one in (data[None], skies)
         )
         value, members = value[0], self_contained(members).rechunk(-1)
         dims = ("template", "signal")
@@ -227,6 +232,8 @@ def _correlations(
     for row, maps in zip(result, batch, strict=True):
         for column, (signal, values) in zip(row.T, _vectors(maps, steps, masks).items(), strict=True):
             if not (length := np.linalg.norm(values)) > 0:
-                raise InputError(f"templates: the map or a realization is blank in {signal}; check the inputs")
+                raise InputError(
+                    f"templates: the map or a realization is blank or has missing pixels in {signal}; check the inputs"
+                )
             column[:] = [values @ one[signal] / length if signal in one else np.nan for one in templates]
     return result

@@ -22,6 +22,7 @@ from cubesep.sphere.healpix import npix_of
 from cubesep.sphere.masks import check_enough_sky
 from cubesep.sphere.resample import pixel_means
 from cubesep.stats.base import Analysis, paired_maps
+from cubesep.stats.gaps import Gaps
 from cubesep.stats.n_point.functions import EXTRA_MAPS, counting_maps, partial_sums, product_averages, weighted
 from cubesep.stats.n_point.lanes import LANES
 from cubesep.stats.n_point.sums import SUMS
@@ -79,10 +80,11 @@ class NPoint(Analysis):
             raise InputError(f"n_point: {bins} bins at Nside {nside} hold too many triangles; add bins or lower nside")
 
         shared, given = shared_value(step), given_masks(weights, stokes, "weights")
-        weights = task(_pixel_weights, shared, analysis_masks(cmb, mask, stokes), given)
+        kept = analysis_masks(cmb, mask, stokes)
+        weights = task(_pixel_weights, shared, kept, given)
         skies = [
             map_rows(_prepared, (stokes, npix_of(nside)), np.float32, maps, shared, weights, dipole=self.remove_dipole)
-            for maps in (data[None], signal + noise)
+            for maps in map(Gaps(kept, cmb).zeroed, (data[None], signal + noise))
         ]
         parts, options = max(1, nside**2 // (1024 if pairs_only else 256)), (weights, bins, pairs_only, self.exact)
         sums = [

@@ -16,6 +16,7 @@ from cubesep.options import Listed
 from cubesep.stats.base import Analysis
 from cubesep.stats.parameters.fitting import TOLERATED_SIGMAS, WALKERS, fit
 from cubesep.stats.parameters.likelihood import chosen_bands, has_template, likelihood_parts, whitened
+from cubesep.stats.spectra.analysis import PowerSpectra
 from cubesep.theory.expansion import LOWER, PARAMETERS, UPPER, expand
 
 _REPORTED = (*PARAMETERS, "residual", "H0", "clamp")
@@ -56,7 +57,7 @@ class Parameters(Analysis):
 
     def run(self, spectra: xr.Dataset, *, template: xr.Dataset | None = None) -> xr.Dataset:  # type: ignore[override]
         """`template` holds the spectra of a simulated sky, whose `extragalactic` is the shape of TT's residual."""
-        if template is not None and "extragalactic" not in template:
+        if template is not None and not self.takes_template(template):
             raise InputError("parameters: the template must be the spectra of a sky with extragalactic `components`")
         fits, template = self._fits(spectra), spectra if template is None else template
         samples = -(-self.samples // WALKERS) * WALKERS
@@ -82,6 +83,12 @@ class Parameters(Analysis):
             "upper": ("parameter", np.append(UPPER, unbounded)),
         }
         return xr.Dataset({name: xr.Variable.concat([one[name] for one in found], "fit") for name in _LAYOUT}, coords)
+
+    def builds_on(self) -> Analysis:
+        return PowerSpectra()
+
+    def takes_template(self, simulated: xr.Dataset) -> bool:
+        return "extragalactic" in simulated
 
     def summary(self, result: xr.Dataset) -> str:
         faults = {
