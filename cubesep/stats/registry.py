@@ -13,6 +13,7 @@ from cubesep.stats.one_point import OnePoint
 from cubesep.stats.parameters.analysis import Parameters
 from cubesep.stats.spectra.analysis import PowerSpectra
 from cubesep.stats.templates import Templates
+from cubesep.stats.tensor.analysis import TensorRatio
 
 ANALYSES: dict[str, type[Analysis]] = {
     analysis.analysis: analysis
@@ -27,5 +28,6 @@ ANALYSES: dict[str, type[Analysis]] = {
         Comparison,
         FNL,
         LensingB,
+        TensorRatio,
     )
 }
