@@ -30,6 +30,7 @@ _HOMES = {
     "SMICA": "separators.smica.separator",
     "Simulation": "sky.simulation",
     "Templates": "stats.templates",
+    "TensorRatio": "stats.tensor.analysis",
     "cmb_ensemble_from_arrays": "cube.arrays",
     "cmb_from_arrays": "cube.arrays",
     "downgrade": "cube.resolution",
