@@ -50,6 +50,7 @@ def main():
     from cubesep.sphere.gauss_grid import cubic_grid
     from cubesep.sphere.healpix import analyse
     from cubesep.stats.filtering import Filler
+    from cubesep.stats.fnl.response import PROBES, probe
 
     dask.config.set(scheduler="synchronous")
 
@@ -73,6 +74,7 @@ def main():
     print(f"once per run: CAMB, nodes and normalization {setup:6.1f}")
     print(f"inpainting and the three shapes             {shapes:6.1f}   {shapes / bare:.2f} × the transforms")
     print(f"a realization, with its linear term         {cpu_seconds(lambda: ksw.gradient(alm))[0]:6.1f}")
+    print(f"one of the {PROBES} probes of the mask             {cpu_seconds(lambda: probe((filler, ksw), 0))[0]:6.1f}")
 
     for loss in (0.05, 1e-4):
         small = planck_estimator("TE", 256, loss)

@@ -19,7 +19,7 @@ def litebird(r, seed, nside=64):
 
 def main(nside=64):
     dask.config.set(scheduler="synchronous")
-    for r, seeds in ((0.01, range(1, 6)), (0, range(1, 4))):
+    for r, seeds in ((0.01, range(1, 6)), (0, range(1, 3))):
         for seed in seeds:
             cubes = litebird(r, seed, nside)
             for analysis in (cubesep.TensorRatio(), cubesep.TensorRatio(residual_slopes=[])):
