@@ -305,7 +305,7 @@ def test_a_galactic_cut_changes_the_response_little_even_at_a_low_lmax():
 
 
 @pytest.mark.validation
-@pytest.mark.parametrize("method", sorted(SEPARATORS))
+@pytest.mark.parametrize("method", sorted(set(SEPARATORS) - {"gnilc"}))  # which makes no CMB map
 def test_a_planted_local_fnl_survives_each_method(method):
     planted, simulation = 200, planck_like(32, seed=8, realizations=72, splits=[])
     sky, noise = simulation.sky("planck2015").compute(), simulation.monte_carlo("noise", "planck2015")
