@@ -14,6 +14,7 @@ import numpy as np
 import xarray as xr
 
 from cubesep.errors import InputError
+from cubesep.instrument.bandpass import Bandpass
 from cubesep.instrument.channel import Channel
 from cubesep.sphere.healpix import nside_of
 
@@ -79,6 +80,14 @@ def channel_cube(channel: Channel, maps: Any, leading: Mapping[str, Sequence[Any
     described |= {name: depth for name, depth in depths.items() if depth is not None}
     cube = map_cube(maps, leading, channel.transfer(nside, 3 * nside - 1), frame, **described)
     return cube.assign_coords(bandpass=xr.DataArray(channel.band.weight, {"bandpass_ghz": channel.band.freq_ghz}))
+
+
+def channel_of(cube: xr.Dataset) -> Channel:
+    """The channel that a cube describes. Its beam includes the pixel window."""
+    band = Bandpass(cube["bandpass_ghz"].values, cube["bandpass"].values)
+    beam = cube["transfer"].values[[0, -1, -1] if cube.sizes["field"] == 1 else slice(None)]
+    name, freq_ghz, fwhm_arcmin = (cube.attrs[key] for key in ("channel", "freq_ghz", "fwhm_arcmin"))
+    return Channel(name, freq_ghz, fwhm_arcmin, beam, band, pixel_window=False)
 
 
 def with_observed(cube: xr.Dataset, observed: Any) -> xr.Dataset:

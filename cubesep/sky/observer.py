@@ -12,10 +12,9 @@ import numpy as np
 import xarray as xr
 
 from cubesep.cube.lazy import as_lazy, task, whole_block
-from cubesep.cube.schema import FRAMES, channel_cube, channels_of, split_maps
+from cubesep.cube.schema import FRAMES, channel_cube, channel_of, channels_of, split_maps
 from cubesep.cube.splits import half_difference, pairs_of
 from cubesep.errors import InputError
-from cubesep.instrument.bandpass import Bandpass
 from cubesep.instrument.channel import Channel, Noise
 from cubesep.sky.noise import from_depths, from_variance, knee_shape
 from cubesep.sky.noise_estimate import from_channels, from_half_difference
@@ -66,11 +65,8 @@ def matching(sky: xr.DataTree, polarization: bool, stated: Mapping[str, Noise]) 
         elif noise is None and len(cubes) > 1:
             maps = [whole_block(as_lazy(split_maps(one))) for one in cubes.values()]
             noise = task(operator.getitem, task(from_channels, maps, transfers), position)
-        band = Bandpass(cube["bandpass_ghz"].values, cube["bandpass"].values)
-        beam = transfers[position][[0, -1, -1] if stokes == 1 else slice(None)]
-        channel = Channel(name, cube.attrs["freq_ghz"], cube.attrs["fwhm_arcmin"], beam, band, pixel_window=False)
         splits = cube["split"].values.tolist() if "split" in cube.dims else ["full"]
-        observers.append(Observer(channel, nside, stokes, splits, cube.attrs["frame"], noise))
+        observers.append(Observer(channel_of(cube), nside, stokes, splits, cube.attrs["frame"], noise))
     return observers
 
 
