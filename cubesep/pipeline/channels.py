@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import xarray as xr
 
+from cubesep.cube.schema import channel_of
 from cubesep.errors import InputError, unknown_name
 from cubesep.formats.tables import read_bandpass, read_beam
 from cubesep.instrument.bandpass import Bandpass
@@ -15,7 +18,8 @@ from cubesep.instrument.presets import preset
 from cubesep.pipeline.recipe import ChannelSettings, Recipe
 from cubesep.store.records import digest
 
-_FOR_ALL_CHANNELS = {"pixel_window", "depth_uk_arcmin", "pol_depth_uk_arcmin", "ell_knee", "knee_slope"}
+_OF_THE_NOISE = {"depth_uk_arcmin", "pol_depth_uk_arcmin", "ell_knee", "knee_slope"}
+_FOR_ALL_CHANNELS = {"pixel_window", *_OF_THE_NOISE}
 _SIMULATOR_ONLY = ("ell_knee", "knee_slope", "nside")
 
 
@@ -24,16 +28,33 @@ def channels_in(recipe: Recipe) -> dict[str, Channel]:
     known = list(dict.fromkeys([*published, *recipe.channels]))
     if not known:
         raise InputError("the recipe has no channels: give `instrument`, or `channels` with freq_ghz and fwhm_arcmin")
-    for name in recipe.use or ():
-        if name not in known:
-            raise unknown_name("channel in `use`", name, known)
     for name, settings in recipe.channels.items():
         if name not in published and not (settings.freq_ghz or settings.bandpass):
             hint = f" ({unknown_name('channel', name, published)})" if published else ""
             raise InputError(f"channels.{name}: a new channel needs freq_ghz{hint}")
+    return {name: _channel(name, recipe, published.get(name)) for name in _used(recipe, known)}
+
+
+def channels_like(recipe: Recipe, cubes: Mapping[str, xr.Dataset]) -> dict[str, Channel]:
+    """The channels of stored cubes, with what the recipe says of their noise. Each beam includes its pixel window."""
+    for name in recipe.channels:
+        if name not in cubes:
+            raise unknown_name("channel of the source", name, cubes)
+    channels = {}
+    for name in _used(recipe, list(cubes)):
+        cube, stated = cubes[name], (recipe, recipe.channels.get(name, ChannelSettings()))
+        noise = {key: value for one in stated for key, value in one if key in _OF_THE_NOISE and value is not None}
+        channels[name] = channel_of(cube).changed(polarized=cube.sizes["stokes"] > 1, **noise)
+    return channels
+
+
+def _used(recipe: Recipe, known: list[str]) -> list[str]:
+    for name in recipe.use or ():
+        if name not in known:
+            raise unknown_name("channel in `use`", name, known)
     if recipe.use == []:
         raise InputError("too few channels: `use` is empty; list some, or remove it")
-    return {name: _channel(name, recipe, published.get(name)) for name in known if name in (recipe.use or known)}
+    return [name for name in known if name in (recipe.use or known)]
 
 
 def _channel(name: str, recipe: Recipe, published: Channel | None) -> Channel:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal
 
 import yaml
@@ -188,9 +188,17 @@ class Rescale(Options):
     noise: Annotated[Literal["measured"] | float, BeforeValidator(_factor)] | None = None
 
 
+class SourceStore(Location):
+    """A store whose input cubes a run reads. By default, all that the recipe lacks, of the last run that has any."""
+
+    run: str | None = None
+    take: Annotated[tuple[Literal["maps", "monte_carlo", "fiducial", "components", "mask"], ...], Listed] | None = None
+
+
 class Recipe(Inputs):
     name: str = Field("run", min_length=1)
     store: Location | None = None
+    source: SourceStore | None = None
     instrument: str | None = None
     channels: Annotated[dict[str, ChannelSettings], Named] = Field(default_factory=dict)
     use: Annotated[list[str], Listed] | None = None
@@ -236,7 +244,16 @@ class Recipe(Inputs):
 
     @property
     def has_only_external(self) -> bool:
-        return bool(self.external) and not (self.instrument or self.channels or self.methods or self.maps.full)
+        has_sky = self.instrument or self.channels or self.methods or self.maps.full or self.source
+        return bool(self.external) and not has_sky
+
+    def gives(self, *kinds: str) -> bool:
+        """Whether it names files of any of the kinds that `files` knows, or of any "components"."""
+        return any(
+            inputs.components if kind == "components" else any(file for _, file in inputs.files(kind))
+            for inputs in (self, *self.channels.values())
+            for kind in kinds
+        )
 
     @property
     def component_files(self) -> list[str]:
@@ -296,7 +313,11 @@ def load_recipe(source: Any) -> Recipe:
         values, origin, folder = dict(source), "the recipe", ""
     else:
         location = as_location(source)
-        origin, folder = location.url, location.url.rpartition("/")[0] or "/"
+        origin = location.url
+        if location.is_local and isinstance(source, str | Path):  # a link stands for the recipe, in the link's folder
+            named = Path(str(source).removeprefix("file://")).expanduser()
+            origin = str(named.parent.resolve() / named.name)
+        folder = origin.rpartition("/")[0] or "/"
         values = load_yaml(location.read_text(), origin)
         if not isinstance(values, dict):
             raise InputError(f"{origin} is not a recipe: `cubesep init` prints one to start from")

@@ -15,6 +15,7 @@ from cubesep.formats.catalogs import read_catalog
 from cubesep.formats.maps import MapFile
 from cubesep.instrument.channel import Channel
 from cubesep.pipeline import ingest
+from cubesep.pipeline.borrowed import Borrowed, Taken
 from cubesep.pipeline.channels import channels_in, fingerprint
 from cubesep.pipeline.files import Headers
 from cubesep.pipeline.inputs import SKY, InputFiles, Source
@@ -44,8 +45,14 @@ class Sources:
     """`sky`, `fiducial`, and each of `ensembles` and `components`, hold a product per channel."""
 
     def __init__(self, recipe: Recipe, headers: Headers, wanted: range | None) -> None:
-        self._channels = channels = {} if recipe.has_only_external else channels_in(recipe)
-        simulated = recipe.simulate is not None and bool(channels)
+        borrowed = Borrowed(recipe, wanted) if recipe.source else None
+        if borrowed and borrowed.has_sky:
+            channels = borrowed.channels()
+        else:
+            channels = {} if recipe.has_only_external else channels_in(recipe)
+        self._channels = channels
+        taken = borrowed.inputs(channels) if borrowed else Taken()
+        simulated = recipe.simulate is not None and bool(channels) and not taken.sky
         if recipe.simulate:  # files beside a simulated sky are of the same, widened, instrument
             self._channels = {name: one.widened(recipe.simulate.beam_scale) for name, one in channels.items()}
         files = InputFiles(recipe, self._channels, headers, wanted)
@@ -66,7 +73,8 @@ class Sources:
         weights = {file: files.mask(file) for one in of_analyses.values() for _, file in one.weights if file}
         files.check_together()
         simulated_sky = {"the simulated sky": "galactic"} if simulated and not self._files["sky"] else {}
-        self._frame = common_frame({**simulated_sky, **files.frames})
+        self._frame = common_frame({**simulated_sky, **taken.frames, **files.frames})
+        _check_like_sky(self._files, taken.sky)
 
         self.sky, self.fiducial = self._skies("sky", "sky", "sky"), self._skies("fiducial", "fiducial", "fiducial")
         self.components = {
@@ -74,6 +82,9 @@ class Sources:
         }
         self.ensembles = {kind: self._ensemble(kind) for kind in ENSEMBLES if self._files[kind]}
         self.masks = {name: self._map(f"mask_{name}", "mask", ingest.mask_dataset, one) for name, one in masks.items()}
+        self.sky, self.fiducial = self.sky or taken.sky, self.fiducial or taken.fiducial
+        self.components, self.masks = self.components or taken.components, self.masks or taken.masks
+        self.ensembles |= taken.ensembles
         self.method_arrays: dict[str, dict[tuple[str, ...], Product]] = {label: {} for label in method_files}
         for label, given in method_files.items():
             for keys, (kind, file) in given.items():
@@ -87,7 +98,7 @@ class Sources:
             self._sky(f"template_{channel.name}", "template", channel, {"full": source})
             for channel, source in template_sources.values()
         ]
-        variance_products = {
+        variance_products = taken.variances | {
             name: self._map(f"variance_{name}", "variance", ingest.variance_dataset, one, channel=name)
             for name, one in variances.items()
         }
@@ -105,8 +116,10 @@ class Sources:
             }
             self.analysis_files[name] = {"maps": maps, "weights": by_field}
             self.others += [*maps.values(), *by_field.values()]
-        self.regeneration: dict[str, Any] = {}
-        self.notes: list[str] = []
+        self.recipe = borrowed.recipe if borrowed else recipe
+        self.borrowed = borrowed.entries if borrowed else {}
+        self.regeneration: dict[str, Any] = dict(borrowed.regeneration) if borrowed else {}
+        self.notes: list[str] = [borrowed.note] if borrowed else []
         if not channels:
             return
         numbers = self._numbers(recipe.simulate.realizations if recipe.simulate else 0, wanted)
@@ -139,22 +152,22 @@ class Sources:
                 self.sky = simulator.sky("sky")
             self.components = {**simulator.components(["cmb"] * with_truth), **self.components}
             self.others += simulator.unlensed()
-        for kind in ENSEMBLES if numbers else ():
-            if kind not in self.ensembles:
-                self.ensembles[kind] = simulator.ensemble(kind, numbers)
-                self.regeneration[kind] = simulator.regeneration(numbers)
-        if simulator.guessed_noise and ("noise" in self.regeneration or settings.fiducial):
+        drawn = [kind for kind in ENSEMBLES if numbers and kind not in self.ensembles]
+        for kind in drawn:
+            self.ensembles[kind] = simulator.ensemble(kind, numbers)
+            self.regeneration[kind] = simulator.regeneration(numbers)
+        if simulator.guessed_noise and ("noise" in drawn or settings.fiducial):
             self.notes.append(
                 f"The simulated noise of {', '.join(simulator.guessed_noise)} is a rough estimate from the maps alone; "
                 "splits, `variance` or `depth_uk_arcmin` would give a better one."
             )
 
     def _numbers(self, simulated: int, wanted: range | None) -> list[int]:
-        """The realizations: those of the files, or else as many as are to be simulated."""
-        in_files = [list(next(iter(self._files[kind].values()))) for kind in ENSEMBLES if self._files[kind]]
-        if len(in_files) == 2:
-            check_paired(*in_files)
-        numbers = in_files[0] if in_files else [n for n in range(simulated) if wanted is None or n in wanted]
+        """The realizations: those of the files or the source, or else as many as are to be simulated."""
+        given = [list(self.ensembles[kind][0].tokens or ()) for kind in ENSEMBLES if kind in self.ensembles]
+        if len(given) == 2:
+            check_paired(*given)
+        numbers = given[0] if given else [n for n in range(simulated) if wanted is None or n in wanted]
         if wanted is not None and not numbers:
             raise InputError(
                 f"--realizations selects none of the recipe's {simulated} realizations, which count from 0"
@@ -215,6 +228,19 @@ class Sources:
             described=described,
             reading_bytes=source.reading.memory_bytes,
         )
+
+
+def _check_like_sky(files: Mapping[str, Mapping[str, Mapping[int, Mapping[str, Source]]]], sky: list[Product]) -> None:
+    """Files beside a source's sky are given its transfer functions, which hold for its Nside alone."""
+    for cube in (one.preview for one in sky):
+        name, nside = cube.attrs["channel"], cube.attrs["nside"]
+        firsts = [next(iter(by_channel[name].values())) for by_channel in files.values() if by_channel]
+        for reading in (source.reading for splits in firsts for source in splits.values()):
+            if reading.nside != nside:
+                raise InputError(
+                    f"{reading.file.url} has Nside {reading.nside}, but the source's channel {name} has {nside}: "
+                    "give files of that Nside, or add them to the source's recipe"
+                )
 
 
 def _by_channel(

@@ -6,17 +6,26 @@ import json
 from functools import cache
 from hashlib import sha256
 from importlib.metadata import version
+from itertools import chain
 from platform import python_version
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
+from cubesep.location import Location
+
+# What a run in another store may take as its `source`.
+INPUT_KINDS = ("sky", "fiducial", "sky_component", "sky_mc_cmb", "sky_mc_noise", "variance", "mask")
 _LIBRARIES = ("cubesep", "numpy", "ducc0", "numba", "healpy", "astropy", "xarray", "zarr", "dask")
 
 
 def digest(*parts: Any) -> str:
     """A short, stable name for JSON values."""
     return sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def key_of(part_id: str) -> str:
+    return part_id.partition("/")[0]
 
 
 @cache
@@ -48,6 +57,11 @@ class Part(_Record):
     tokens: dict[int, str] | None  # what each realization was made from, in stored order
     provenance: Provenance
 
+    @property
+    def input_keys(self) -> dict[str, str]:
+        """The key of each product that this was made from, by name."""
+        return self.provenance.inputs.get("products", {})
+
 
 class Entry(_Record):
     """A product as one run sees it."""
@@ -55,6 +69,11 @@ class Entry(_Record):
     parts: list[str]
     rows: list[int] | None = None  # which realizations of the joined parts, if not all of them in order
     metadata: dict[str, Any]
+    store: Location | None = None  # where the parts are, if they are another store's
+
+    @property
+    def key(self) -> str:
+        return key_of(self.parts[0])
 
 
 class Run(_Record):
@@ -64,3 +83,19 @@ class Run(_Record):
     software: dict[str, str]
     products: dict[str, Entry]
     regeneration: dict[str, Any]  # how to draw each simulated ensemble again
+    borrowed: dict[str, Entry] = Field(default_factory=dict)  # the inputs that stay in its `source`
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [*self.borrowed.values(), *self.products.values()]
+
+    @property
+    def taken(self) -> list[Entry]:
+        """All that it needs of its source."""
+        return [one for one in chain(self.entries, *map(self.matched, self.regeneration)) if one.store]
+
+    def matched(self, kind: str) -> list[Entry]:
+        """The sky and variances that a simulated ensemble was drawn to match: the source's, if it was drawn there."""
+        if "matched" in self.regeneration[kind]:
+            return [Entry.model_validate(one) for one in self.regeneration[kind]["matched"]]
+        return [one for one in self.entries if one.metadata["kind"] in ("sky", "variance")]

@@ -12,7 +12,7 @@ import xarray as xr
 from pydantic import BaseModel, ValidationError
 
 from cubesep.errors import DamagedProduct, StoreError
-from cubesep.location import as_location
+from cubesep.location import Location, as_location
 from cubesep.store.intake_catalog import render
 from cubesep.store.objects import Objects
 from cubesep.store.reading import open_parts
@@ -33,6 +33,7 @@ class Store:
         self.url = self.objects.location.url
         self._records: dict[str, Any] = {}
         self._opened: dict[Any, xr.Dataset] = {}
+        self._sources: dict[Location, Store] = {}
         marker = self.objects.get(_MARKER)
         if marker is None and must_exist:
             raise StoreError(f"{self.url} holds no cubesep store: check the path, or run a recipe into it first")
@@ -83,32 +84,78 @@ class Store:
         self.objects.delete(_record_key(part_id))
         self._records.pop(_record_key(part_id), None)
 
+    def home_of(self, entry: Entry) -> Store:
+        """The store that has an entry's parts."""
+        if entry.store is None or entry.store == self.objects.location:
+            return self
+        if entry.store not in self._sources:
+            self._sources[entry.store] = Store(entry.store)
+        return self._sources[entry.store]
+
+    def whole_home_of(self, entry: Entry) -> Store:
+        """The same, having checked that the parts are still there."""
+        home = self.home_of(entry)
+        if any(key not in home._records and home.objects.get(key) is None for key in map(_record_key, entry.parts)):
+            raise StoreError(
+                f"{entry.metadata['product']} has been pruned from {home.url}, or withdrawn as damaged: "
+                "run the recipe that made it again"
+            )
+        return home
+
+    def holders(self, entry: Entry) -> dict[int, Part]:
+        """The part that holds each realization of an ensemble."""
+        stored = [(number, part) for part in self.home_of(entry).parts(entry.parts) for number in part.tokens or ()]
+        return dict(stored if entry.rows is None else (stored[row] for row in entry.rows))
+
     def open(self, entry: Entry) -> xr.Dataset:
+        if entry.store is not None:
+            return self.whole_home_of(entry).open(entry.model_copy(update={"store": None}))
         key = (tuple(entry.parts), entry.rows and tuple(entry.rows))
         if key not in self._opened:
             self._opened[key] = open_parts(self.objects, self.parts(entry.parts), entry.rows)
         return self._opened[key]
 
-    def _listing(self) -> tuple[list[str], list[str]]:
-        return [key for key in self.objects.keys("runs") if key.endswith(".json")], self.part_ids()
+    def _run_keys(self) -> list[str]:
+        return [key for key in self.objects.keys("runs") if key.endswith(".json")]
 
-    def _runs(self, run_keys: list[str], part_ids: list[str]) -> list[Run]:
+    def _listing(self) -> tuple[list[str], list[str]]:
+        return self._run_keys(), self.part_ids()
+
+    def _last_runs(self, run_keys: list[str]) -> list[Run]:
         latest: dict[str, Run] = {}
         for run in self._load(Run, run_keys):
             latest.pop(run.name, None)
-            complete = {name: entry for name, entry in run.products.items() if set(part_ids).issuperset(entry.parts)}
-            latest[run.name] = run.model_copy(update={"products": complete})
+            latest[run.name] = run
         return list(latest.values())
+
+    def _runs(self, run_keys: list[str], part_ids: list[str]) -> list[Run]:
+        stored, runs = set(part_ids), []
+        for run in self._last_runs(run_keys):
+            complete = {name: entry for name, entry in run.products.items() if stored.issuperset(entry.parts)}
+            runs.append(run.model_copy(update={"products": complete}))
+        return runs
+
+    def last_runs(self) -> list[Run]:
+        """As `runs`, but with the products too that have since been withdrawn as damaged."""
+        return self._last_runs(self._run_keys())
 
     def runs(self) -> list[Run]:
         """The latest finished run of each name, oldest first, with the products that are complete."""
         return self._runs(*self._listing())
 
-    def record_run(self, name: str, recipe: str, products: Mapping[str, Entry], regeneration: dict[str, Any]) -> None:
+    def record_run(
+        self,
+        name: str,
+        recipe: str,
+        products: Mapping[str, Entry],
+        regeneration: dict[str, Any],
+        borrowed: Mapping[str, Entry] | None = None,
+    ) -> None:
         """Note a finished run, unless it only repeats the last one, and bring the catalog up to date."""
-        run_keys = self._listing()[0]
+        run_keys = self._run_keys()
         last = self._load(Run, run_keys[-1:])
         content = {"name": name, "recipe": recipe, "products": dict(products), "regeneration": regeneration}
+        content["borrowed"] = dict(borrowed or {})
         if not last or any(getattr(last[0], key) != value for key, value in content.items()):
             finished = datetime.now(UTC).isoformat(timespec="seconds")
             run = Run.model_validate({**content, "finished": finished, "software": software()})
