@@ -10,7 +10,7 @@ from cubesep.errors import InputError
 from cubesep.pipeline.analysed import analysis_products
 from cubesep.pipeline.external import external_products
 from cubesep.pipeline.files import Headers
-from cubesep.pipeline.product import Product
+from cubesep.pipeline.product import Product, keys_behind
 from cubesep.pipeline.recipe import Recipe
 from cubesep.pipeline.separated import method_products
 from cubesep.pipeline.sources import Sources
@@ -57,6 +57,8 @@ class Plan:
         products += analysis_products(recipe, cmbs, sources)
         self.products = sorted((one for one in products if one.is_stored), key=lambda one: STAGES.index(one.stage))
         self.regeneration, self.notes = sources.regeneration, sources.notes
+        self.recipe, self.borrowed = sources.recipe, sources.borrowed
+        self.keys = keys_behind(self.products)
         names = [product.name for product in self.products]
         for product in self.products:
             if names.count(product.name) > 1:

@@ -121,6 +121,14 @@ class Cleaned:
     target: str = "cmb"  # the kind of the map itself
 
 
+def keys_behind(products: Sequence[Product]) -> set[str]:
+    """The keys of these products, and of all that they are made from."""
+    found, new = set(products), set(products)
+    while new := {one for product in new for one in product.inputs} - found:
+        found |= new
+    return {product.key for product in found}
+
+
 def ensemble_entry(holders: Mapping[int, Part], metadata: dict[str, Any]) -> Entry:
     """The entry for some realizations, given the part that holds each."""
     used = {part.id: part for part in holders.values()}

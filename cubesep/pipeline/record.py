@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from cubesep.pipeline.plan import Plan
 from cubesep.pipeline.product import ensemble_entry
-from cubesep.store.records import Entry, Part
-from cubesep.store.store import Store
 
 
 def record(plan: Plan) -> None:
@@ -20,15 +18,10 @@ def record(plan: Plan) -> None:
         for product in plan.products:
             before, now = earlier.products.get(product.name), entries[product.name]
             if product.tokens and before and before.parts[0].startswith(f"{product.key}/"):
-                holders = dict(sorted((_holders(plan.store, before) | _holders(plan.store, now)).items()))
+                holders = dict(sorted((plan.store.holders(before) | plan.store.holders(now)).items()))
                 entries[product.name] = ensemble_entry(holders, {**now.metadata, "realizations": len(holders)})
         for kind, drawn in plan.regeneration.items():
             if {**earlier.regeneration.get(kind, {}), "realizations": drawn["realizations"]} == drawn:
                 numbers = sorted({*earlier.regeneration[kind]["realizations"], *drawn["realizations"]})
                 regeneration[kind] = {**drawn, "realizations": numbers}
-    plan.store.record_run(plan.recipe.name, recipe, entries, regeneration)
-
-
-def _holders(store: Store, entry: Entry) -> dict[int, Part]:
-    stored = [(number, part) for part in store.parts(entry.parts) for number in part.tokens or ()]
-    return dict(stored if entry.rows is None else (stored[row] for row in entry.rows))
+    plan.store.record_run(plan.recipe.name, recipe, entries, regeneration, plan.borrowed)
