@@ -17,6 +17,7 @@ from cubesep.pipeline.plan import Plan
 from cubesep.pipeline.progress import Reporter
 from cubesep.pipeline.recipe import load_recipe
 from cubesep.pipeline.record import record
+from cubesep.store.claims import stake
 
 
 def _span(realizations: range | str | None) -> range | None:
@@ -55,12 +56,15 @@ def run(
     computed = {product.name: plan.share_missing(product) > 0 for product in plan.products}
     with cluster_for(plan.hungriest, scheduler, workers) as client:
         plan.store.create()
+        reused = [part.id for product in plan.products for part in plan.stored_parts(product)]
+        release = stake(plan.store, plan.recipe.name, plan.recipe.as_yaml(), plan.keys, reused)
         plan.store.remember_headers(plan.headers.new)
         if client is not None and any(computed.values()):
             count = len(client.nthreads())
             reporter.say(f"Dashboard: {client.dashboard_link} ({count or 'waiting for'} worker{'s' * (count != 1)})")
             execute(plan, client, reporter)
     record(plan)
+    release(plan.realizations is None)
     with dask.config.set(scheduler="synchronous"):
         for product in plan.products:
             if product.summary and (text := product.summary(plan.open(product))):
