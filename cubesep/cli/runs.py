@@ -23,12 +23,13 @@ def demo(store: str) -> None:
 @click.command()
 @click.argument("preset", default="default")
 def init(preset: str) -> None:
-    """Print a commented recipe to start from. Those of planck2015 and wmap9 read the archives' files."""
+    """Print a commented recipe to start from. Those of the public releases read the archives' files."""
     from cubesep.instrument.presets import PRESETS
 
-    if preset not in ("default", *PRESETS):
-        raise unknown_name("preset", preset, PRESETS)
     folder = files("cubesep.pipeline") / "recipes"
+    known = sorted({*PRESETS, *(file.name.removesuffix(".yaml") for file in folder.iterdir())})
+    if preset not in known:
+        raise unknown_name("preset", preset, known)
     own = folder / f"{preset}.yaml"
     if own.is_file():
         click.echo(own.read_text(encoding="utf-8"), nl=False)
