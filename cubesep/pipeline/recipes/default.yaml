@@ -21,6 +21,7 @@ instrument: planck2015          # or wmap9, litebird, simons_observatory. Withou
 #   cmb: mc/cmb_{channel}_{realization}.fits
 #   noise: mc/noise_{channel}_{realization}.fits    # or one pattern per split
 # mask: mask.fits               # where results are analysed; or {path: FILE, column: GAL070}
+# source: ../other/out          # or take the input cubes from another store, in place of all the above
 
 simulate:                       # whatever `maps` and `monte_carlo` do not give
   nside: 64

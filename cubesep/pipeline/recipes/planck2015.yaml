@@ -6,12 +6,16 @@ instrument: planck2015
 
 maps:
   full: maps/HFI_SkyMap_{channel}_2048_R2.02_full.fits
+  hm1: maps/HFI_SkyMap_{channel}_2048_R2.02_halfmission-1.fits
+  hm2: maps/HFI_SkyMap_{channel}_2048_R2.02_halfmission-2.fits
   hr1: maps/HFI_SkyMap_{channel}_2048_R2.02_full-ringhalf-1.fits
   hr2: maps/HFI_SkyMap_{channel}_2048_R2.02_full-ringhalf-2.fits
 channels:                       # for measured beams and bandpasses, add `beam: FILE` and `bandpass: FILE`
   030: &lfi
     maps:
       full: maps/LFI_SkyMap_{channel}_1024_R2.01_full.fits
+      hm1: maps/LFI_SkyMap_{channel}_1024_R2.01_year-1-2.fits
+      hm2: maps/LFI_SkyMap_{channel}_1024_R2.01_year-3-4.fits
       hr1: maps/LFI_SkyMap_{channel}_1024_R2.01_full-ringhalf-1.fits
       hr2: maps/LFI_SkyMap_{channel}_1024_R2.01_full-ringhalf-2.fits
   044: *lfi
@@ -22,6 +26,9 @@ output:
   nside: 2048
   fwhm_arcmin: 5
   polarization: {nside: 1024, fwhm_arcmin: 10}
+  high_pass: [20, 40]           # on E and B only
+  resolutions: [256, 64]
+  eb: true
 
 methods:                        # each is more accurate with its defaults: write its name alone
   commander:                    # A.3. With WMAP and 408 MHz among the channels, add a 60' level with ramp: [0, 1].
@@ -81,16 +88,13 @@ methods:                        # each is more accurate with its defaults: write
       p_smoothing_arcmin: 210
       p_threshold: 5
 
-# With the FFP8 ensembles:
-# unit: K_CMB                   # for files whose header has none
-# monte_carlo:
-#   cmb: ffp8/ffp8_cmb_scl_{channel}_full_map_mc_{realization}.fits
-#   noise: ffp8/ffp8_noise_{channel}_full_map_mc_{realization}.fits
+# For the paper's statistics, run the recipe of `cubesep init ffp8` in this folder, and then add the rest.
+# source: out/ffp8
 # analyses:
 #   one_point: {nsides: [2048, 1024, 256, 64]}
 #   n_point: {nside: 64, fwhm_arcmin: 160, bins: 60}
 #   templates: {channels: [857, 030-044], nside: 256, fwhm_arcmin: 60}
-#   spectra: {lmax: 2500}       # with `noise: hm`, as in the paper, once `maps` has hm1 and hm2
+#   spectra: {lmax: 2500, noise: hm}
 #   parameters: {lmin: 50, lmax_tt: [1000, 1500, 2000], lmax_ee: [1000, 1500], tau: 0.07, tau_sigma: 0.006}
 #   fnl: {lmax: 2000}
 #   lensing_b: {bins: 8, apodization_deg: 3}

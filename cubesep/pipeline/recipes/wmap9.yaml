@@ -19,3 +19,8 @@ maps:
 methods: [nilc]
 output:
   fwhm_arcmin: 60
+
+# For statistics, against simulations whose noise is estimated from the maps:
+# mask: {path: maps/wmap_temperature_kq85_analysis_mask_r9_9yr_v5.fits, column: TEMPERATURE}
+# simulate: {realizations: 100}
+# analyses: [one_point]

@@ -1,0 +1,1 @@
+../cubesep/pipeline/recipes/ffp10.yaml

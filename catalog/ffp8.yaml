@@ -1,0 +1,1 @@
+../cubesep/pipeline/recipes/ffp8.yaml

@@ -1,0 +1,1 @@
+../cubesep/pipeline/recipes/planck2018.yaml

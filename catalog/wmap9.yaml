@@ -1,0 +1,1 @@
+../cubesep/pipeline/recipes/wmap9.yaml
