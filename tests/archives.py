@@ -2,9 +2,10 @@
 
 import healpy as hp
 import numpy as np
+from astropy.io import fits
 
 import cubesep
-from tests.helpers import write_map
+from tests.helpers import STOKES_COLUMNS, write_map
 
 LFI, SUBMILLIMETRE = ("030", "044", "070"), {"545": 58.03, "857": 2.286}  # MJy/sr per K_CMB
 COVARIANCES = ("II_COV", "IQ_COV", "IU_COV", "QQ_COV", "QU_COV", "UU_COV")
@@ -28,7 +29,7 @@ def in_archive_unit(channel, microkelvin):
 def write_planck_sky(folder, year, sky):
     for channel, cube in sky.children.items():
         unit = "MJy/sr" if channel in SUBMILLIMETRE else "K_CMB" if channel in LFI else "Kcmb"
-        names = ("I_Stokes", "Q_Stokes", "U_Stokes") if channel in LFI else ("I_STOKES", "Q_STOKES", "U_STOKES")
+        names = ("I_Stokes", "Q_Stokes", "U_Stokes") if channel in LFI else STOKES_COLUMNS
         by_split = dict(zip(cube["split"].values, in_archive_unit(channel, cube["maps"].values), strict=True))
         variance = np.var((by_split["hm1"] - by_split["hm2"]) / 2, axis=1)
         levels = variance if len(variance) == 1 else [variance[0], 0, 0, variance[1], 0, variance[2]]
@@ -60,6 +61,18 @@ def write_ffp(folder, version, kind, ensemble):
         for number, one in enumerate(in_archive_unit(channel, maps.values)):
             unit = "MJy/sr" if channel in SUBMILLIMETRE else None
             write_map(folder / ffp_name(version, kind, channel, number), one, unit, names, nested=True)
+
+
+def write_hollow(path, channel):
+    """A full-size map of zeros, as a sparse file that takes no room."""
+    unit, npix = "MJy/sr" if channel.name in SUBMILLIMETRE else "K_CMB", 12 * channel.nside**2
+    columns = [fits.Column(name, "E", unit) for name in STOKES_COLUMNS[: 1 + 2 * channel.polarized]]
+    header = fits.BinTableHDU.from_columns(columns).header
+    header.update(NAXIS2=npix, NSIDE=channel.nside, ORDERING="NESTED")
+    path.parent.mkdir(exist_ok=True)
+    with path.open("wb") as file:
+        file.write((fits.PrimaryHDU().header.tostring() + header.tostring()).encode())
+        file.truncate(file.tell() + 4 * npix * len(columns))
 
 
 def small_planck(nside, beam_scale=1):

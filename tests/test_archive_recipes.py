@@ -12,7 +12,7 @@ import cubesep
 from cubesep.pipeline.channels import channels_in
 from cubesep.pipeline.recipe import load_recipe
 from cubesep.pipeline.yaml_text import load_yaml
-from tests.archives import LFI, small_planck, write_ffp, write_planck_sky
+from tests.archives import LFI, ffp_name, planck_name, small_planck, write_ffp, write_hollow, write_planck_sky
 from tests.helpers import WMAP_BANDS, command, high_latitude, rms, write_map
 
 CATALOG = Path(__file__).parents[1] / "catalog"
@@ -36,13 +36,15 @@ def run(folder, name, text):
 
 
 def shrunk(value, factor, key=""):
-    """The same settings for a sky whose every angle is `factor` times as large."""
+    """The same settings for a sky whose every angle is `factor` times as large, and for a few realizations."""
     if isinstance(value, dict):
         return {name: shrunk(one, factor, name) for name, one in value.items()}
     if key == "high_pass":
         return [int(value[0]) // factor, int(value[1]) // factor + 2]
     if isinstance(value, list):
         return [shrunk(one, factor, key) for one in value]
+    if key == "bins":
+        return 4
     if key.endswith("_arcmin"):
         return float(value) * factor
     if key in ("nside", "nsides", "resolutions"):
@@ -80,6 +82,7 @@ def the_papers_run(folder, factor, realizations, methods, analyses):
         for one in channels:
             recipe["channels"].setdefault(one.name, {})["fwhm_arcmin"] = one.fwhm_arcmin
         if name == "planck2015":
+            recipe["analyses"]["spectra"]["bin_width"] = 5
             recipe["methods"] = {method: recipe["methods"][method] for method in methods}
             recipe["analyses"] = {key: one for key, one in recipe["analyses"].items() if key in (analyses or [key])}
         catalog = run(folder, name, yaml.safe_dump(recipe))
@@ -104,10 +107,25 @@ def test_the_papers_run_at_a_sixty_fourth_of_its_resolution(tmp_path):
 
 @pytest.mark.validation
 def test_the_papers_whole_run_at_a_sixteenth_of_its_resolution(tmp_path):
-    catalog, errors = the_papers_run(tmp_path, 16, 6, METHODS, None)
+    catalog, errors = the_papers_run(tmp_path, 16, 8, METHODS, None)
     assert max(temperature for temperature, _ in errors.values()) < 0.2
     for kind in ("one_point", "n_point", "templates", "spectra", "parameters", "fnl", "lensing_b"):
         assert len(catalog.search(kind=kind)) == 4
+
+
+@pytest.mark.validation
+def test_the_papers_whole_run_can_be_planned_unchanged(tmp_path):
+    for name, channel in cubesep.preset("planck2015").items():
+        paths = [f"maps/{planck_name(2015, name, split)}" for split in ("full", "hm1", "hm2", "hr1", "hr2")]
+        paths += [f"ffp8/{ffp_name(8, kind, name, number)}" for kind in ("cmb", "noise") for number in range(64)]
+        for path in paths:
+            write_hollow(tmp_path / path, channel)
+    recipe = load_yaml(printed("planck2015", whole=True), "")
+    recipe |= {"source": None, "monte_carlo": load_yaml(printed("ffp8"), "")["monte_carlo"]}
+    (tmp_path / "paper.yaml").write_text(yaml.safe_dump(recipe))
+    result = command("run", tmp_path / "paper.yaml", "--dry-run")
+    print(result.output[-200:])
+    assert all(f"fnl_{method} " in result.stdout for method in METHODS), result.stderr
 
 
 def planck_2018(folder, data, nside, realizations, **changes):

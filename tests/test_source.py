@@ -99,7 +99,7 @@ def test_ensembles_from_files_beside_the_sky_of_a_source(project, tmp_path):
         run(tmp_path, source=first.url, use=["143"], monte_carlo={"cmb": str(tmp_path / "cmb_{realization}.fits")})
 
 
-def test_an_anonymous_source_that_refuses_writes(project, bucket, tmp_path, monkeypatch):
+def test_an_anonymous_source_is_only_read(project, bucket, tmp_path, monkeypatch):
     s3, name = s3fs.S3FileSystem(use_listings_cache=False), bucket.removeprefix("s3://")
     files = [path for path in (project / "store").rglob("*") if path.is_file() and "/sky_mc" not in str(path)]
     s3.pipe({f"{name}/{path.relative_to(project)}": path.read_bytes() for path in files})
