@@ -83,6 +83,7 @@ def level_masks(
     masks = [mask & seen for mask in masks]
     if carbon:
         intensity = pixel_means(carbon.intensity, nside)
+        intensity = intensity - np.median(intensity[seen])  # its zero level trades with the fitted monopoles
         for mask, limit in zip(masks, limits, strict=True):
             mask &= intensity <= carbon.threshold if carbon.threshold else intensity * abs(carbon.leak) <= limit
     if earlier:

@@ -113,9 +113,10 @@ class CommanderSolution(Solution):
         return on_healpix(xr.Dataset(variables, coords, attrs), self.dataset.attrs["frame"])
 
     def _co(self, _: str, cubes: Cubes) -> xr.Dataset:
-        """The CO of the first level, in K km/s: zero if the chosen model has none."""
+        """The CO of the first level above its median, in K km/s: zero if the chosen model has none."""
         graph = self.graphs(cubes)["t1"]
         intensity = graph.fitted[0, graph.parameters.index("co")]
+        intensity = intensity - da.nanmedian(intensity, axis=0)
         return self.described(graph, {"co": ("cell", intensity, {"units": "K_RJ km/s"})}).drop_vars("channel")
 
     def _globals(self, *_: Any) -> xr.Dataset:
