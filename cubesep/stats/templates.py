@@ -22,6 +22,7 @@ from cubesep.options import HighPass, Listed, Nside
 from cubesep.sphere.downgrade import Downgrade
 from cubesep.sphere.healpix import analyse
 from cubesep.sphere.masks import check_enough_sky, union_of
+from cubesep.sphere.resample import pixel_means
 from cubesep.sphere.windows import gaussian_transfer
 from cubesep.stats.base import Analysis, paired_maps
 from cubesep.stats.gaps import Gaps
@@ -218,7 +219,7 @@ def _unit_vectors(
     if not all(np.isfinite(values).all() for values in vectors.values()):
         raise InputError(f"template {name} has a large unobserved area: fill it, with zeros if need be")
     # A field that is flat to float32's rounding, such as the I of a polarization template, has no correlation.
-    floor = 1e-5 * np.abs(terms[0][:, masks[0]]).mean(axis=1)
+    floor = [1e-5 * pixel_means(np.abs(row), steps["T"].nside)[masks[0]].mean() for row in terms[0]]
     vectors = {signal: one for signal, one in vectors.items() if one.std() > floor[0 if signal == "T" else 1]}
     if not vectors:
         raise InputError(f"template {name} is constant on the masked sky: choose another")
