@@ -38,7 +38,8 @@ def run(folder, name, text):
 def shrunk(value, factor, key=""):
     """The same settings for a sky whose every angle is `factor` times as large, and for a few realizations."""
     if isinstance(value, dict):
-        return {name: shrunk(one, factor, name) for name, one in value.items()}
+        absolute = ("t_threshold", "p_threshold")  # in µK², for Planck's own resolution
+        return {name: shrunk(one, factor, name) for name, one in value.items() if name not in absolute}
     if key == "high_pass":
         return [int(value[0]) // factor, int(value[1]) // factor + 2]
     if isinstance(value, list):
@@ -94,6 +95,7 @@ def the_papers_run(folder, factor, realizations, methods, analyses):
         true, kept = simulation.true_cmb(cmb)["maps"].values, high_latitude(cmb.attrs["nside"])
         residual = cmb["maps"].values[0] - true
         errors[method] = [rms(residual[rows, kept]) / rms(true[rows, kept]) for rows in (slice(1), slice(1, 3))]
+        assert cmb["mask"].values.mean(axis=1).min() > 0.3, method
     print(errors)
     return catalog, errors
 
