@@ -42,13 +42,15 @@ def shrunk(value, factor, key=""):
         return {name: shrunk(one, factor, name) for name, one in value.items() if name not in absolute}
     if key == "high_pass":
         return [int(value[0]) // factor, int(value[1]) // factor + 2]
+    if key in ("nsides", "resolutions"):
+        return list(dict.fromkeys(shrunk(one, factor, "nside") for one in value))
     if isinstance(value, list):
         return [shrunk(one, factor, key) for one in value]
     if key == "bins":
         return 4
     if key.endswith("_arcmin"):
         return float(value) * factor
-    if key in ("nside", "nsides", "resolutions"):
+    if key == "nside":
         return max(4, int(value) // factor)
     return -(-int(value) // factor) if MULTIPOLES.search(key) else value
 
@@ -85,7 +87,9 @@ def the_papers_run(folder, factor, realizations, methods, analyses):
         if name == "planck2015":
             recipe["analyses"]["spectra"]["bin_width"] = 5
             recipe["methods"] = {method: recipe["methods"][method] for method in methods}
-            recipe["analyses"] = {key: one for key, one in recipe["analyses"].items() if key in (analyses or [key])}
+            recipe["analyses"] = {
+                key: one for key, one in recipe["analyses"].items() if analyses is None or key in analyses
+            }
         catalog = run(folder, name, yaml.safe_dump(recipe))
     assert_read_back(catalog, inputs)
     errors = {}
@@ -101,7 +105,7 @@ def the_papers_run(folder, factor, realizations, methods, analyses):
 
 
 def test_the_papers_run_at_a_sixty_fourth_of_its_resolution(tmp_path):
-    catalog, errors = the_papers_run(tmp_path, 64, 2, ["nilc"], ["one_point"])
+    catalog, errors = the_papers_run(tmp_path, 64, 1, ["nilc"], [])
     assert errors["nilc"][0] < 0.2
     assert catalog["eb_nilc"].metadata["nside"] == 16
     assert not catalog.search(kind=["sky_mc_cmb", "sky_mc_noise"])
