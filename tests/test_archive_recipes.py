@@ -105,9 +105,10 @@ def the_papers_run(folder, factor, realizations, methods, analyses):
 
 
 def test_the_papers_run_at_a_sixty_fourth_of_its_resolution(tmp_path):
-    catalog, errors = the_papers_run(tmp_path, 64, 1, ["nilc"], [])
-    assert errors["nilc"][0] < 0.2
-    assert catalog["eb_nilc"].metadata["nside"] == 16
+    """With SEVEM, as the paper's needlet bands hold too few modes at this size."""
+    catalog, errors = the_papers_run(tmp_path, 64, 1, ["sevem"], [])
+    assert errors["sevem"][0] < 0.2
+    assert catalog["eb_sevem"].metadata["nside"] == 16
     assert not catalog.search(kind=["sky_mc_cmb", "sky_mc_noise"])
 
 
