@@ -104,11 +104,11 @@ def the_papers_run(folder, factor, realizations, methods, analyses):
     return catalog, errors
 
 
-def test_the_papers_run_at_a_sixty_fourth_of_its_resolution(tmp_path):
+def test_the_papers_run_at_a_thirty_second_of_its_resolution(tmp_path):
     """With SEVEM, as the paper's needlet bands hold too few modes at this size."""
-    catalog, errors = the_papers_run(tmp_path, 64, 1, ["sevem"], [])
+    catalog, errors = the_papers_run(tmp_path, 32, 1, ["sevem"], [])
     assert errors["sevem"][0] < 0.2
-    assert catalog["eb_sevem"].metadata["nside"] == 16
+    assert catalog["eb_sevem"].metadata["nside"] == 32
     assert not catalog.search(kind=["sky_mc_cmb", "sky_mc_noise"])
 
 
