@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import re
 from collections.abc import Iterator
@@ -92,11 +93,16 @@ class Location(Options):
         chosen = {name: getattr(self, name) for name in ("anon", "profile", "endpoint_url") if getattr(self, name)}
         return {**chosen, "use_listings_cache": False}  # a cached listing would hide what workers wrote
 
-    def filesystem(self) -> tuple[Any, str]:
+    def filesystem(self, *, asynchronous: bool = False) -> tuple[Any, str]:
         if self.is_local:
             return fsspec.filesystem("file"), self.url
+        if self.is_s3:
+            from cubesep.s3 import PatientS3, wait_seconds  # slow to import, and folders never need it
+
+            filesystem = PatientS3(wait_seconds(), asynchronous=asynchronous, **self.storage_options)
+            return filesystem, self.url.partition("://")[2].rstrip("/")
         try:
-            return fsspec.url_to_fs(self.url, **self.storage_options)
+            return fsspec.url_to_fs(self.url)
         except (ValueError, ImportError) as error:
             raise InputError(f"{self.url}: {error}; use a path, s3:// or a protocol that fsspec has here") from None
 
@@ -140,11 +146,9 @@ class Location(Options):
         if isinstance(error, PermissionError) and self.is_s3:
             return StoreError(f"{self.url}: access was denied, as for a wrong key or secret; {_USE_AWS_SOURCES}")
         reason = getattr(error, "strerror", None) or error
-        fix = (
-            "check the path, its permissions and the free space"
-            if self.is_local
-            else "check the endpoint and the network"
-        )
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+            return StoreError(f"{self.url}: {reason}; make room, then run again to resume")
+        fix = "check the path and its permissions" if self.is_local else "check the endpoint and the network"
         return StoreError(f"{self.url}: {reason}; {fix}, then run again")
 
 

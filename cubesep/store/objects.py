@@ -5,7 +5,8 @@ from __future__ import annotations
 import errno
 import os
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from zarr.abc.store import Store as ZarrStore
@@ -44,10 +45,14 @@ class Objects:
             return self._filesystem.cat_ranges([self._path(key) for key in keys], ends, ends, on_error="raise")
 
     def keys(self, folder: str) -> list[str]:
-        """Every object under a folder, apart from those still being written."""
+        return sorted(self.sizes(folder))
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        """The bytes of every object under a folder, apart from those still being written."""
         with self.location.explained():
-            paths = self._filesystem.find(self._path(folder))
-        return sorted(path[len(self._root) + 1 :] for path in paths if not path.endswith((".partial", "/")))
+            found = self._filesystem.find(self._path(folder), detail=True)
+        whole = (path for path in found if not path.endswith((".partial", "/")))
+        return {path[len(self._root) + 1 :]: found[path]["size"] for path in whole}
 
     def put_all(self, contents: Mapping[str, bytes]) -> None:
         """Write or replace objects, each whole or not at all."""
@@ -56,18 +61,16 @@ class Objects:
                 self._filesystem.pipe({self._path(key): content for key, content in contents.items()})
                 return
             for key, content in contents.items():
-                self._staged(key, content).replace(self._path(key))
+                with self._staged(key, content) as staged:
+                    staged.replace(self._path(key))
 
     def create(self, key: str, content: bytes) -> bool:
         """Write an object unless it exists. Of several writers at once, exactly one gets True."""
         with self.location.explained():
             try:
                 if self.location.is_local:
-                    staged = self._staged(key, content)
-                    try:
+                    with self._staged(key, content) as staged:
                         os.link(staged, self._path(key))
-                    finally:
-                        staged.unlink()
                 else:
                     self._filesystem.pipe_file(self._path(key), content, mode="create")
             except OSError as error:
@@ -81,13 +84,17 @@ class Objects:
         with self.location.explained():
             self._filesystem.rm_file(self._path(key))
 
-    def _staged(self, key: str, content: bytes) -> Path:
+    @contextmanager
+    def _staged(self, key: str, content: bytes) -> Iterator[Path]:
         staged = Path(f"{self._path(key)}.{uuid.uuid4().hex}.partial")
         staged.parent.mkdir(parents=True, exist_ok=True)
-        staged.write_bytes(content)
-        return staged
+        try:
+            staged.write_bytes(content)
+            yield staged
+        finally:
+            staged.unlink(missing_ok=True)
 
     def zarr_store(self, key: str, *, read_only: bool) -> ZarrStore:
         if self.location.is_local:
             return LocalStore(self._path(key), read_only=read_only)
-        return FsspecStore.from_url(self.url(key), storage_options=self.location.storage_options, read_only=read_only)
+        return FsspecStore(self.location.filesystem(asynchronous=True)[0], read_only=read_only, path=self._path(key))

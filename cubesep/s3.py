@@ -1,0 +1,73 @@
+"""S3 that waits out an outage, for a set time, and then gives up with one line."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import os
+import random
+import sys
+import time
+from typing import Any
+
+import s3fs
+from botocore import exceptions
+from s3fs.core import S3_RETRYABLE_ERRORS
+
+from cubesep.errors import InputError, StoreError
+
+_WAIT_VARIABLE = "CUBESEP_S3_WAIT_SECONDS"
+_DEFAULT_WAIT_SECONDS = 60
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 3
+_NOTICE_AFTER_SECONDS = 5
+_PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
+_PASSING_CODES = {"RequestTimeout", "ConditionalRequestConflict", "IncompleteBody"}
+
+
+class PatientS3(s3fs.S3FileSystem):
+    """botocore counts attempts, with random pauses, so it promises no length of outage. This counts seconds."""
+
+    _noticed = -math.inf
+
+    def __init__(self, wait_seconds: float, **options: Any) -> None:
+        # With any concurrency, s3fs asks for an object's size before each read, which doubles the requests.
+        super().__init__(config_kwargs={"retries": {"total_max_attempts": 1}}, max_concurrency=1, **options)
+        self._wait_seconds = wait_seconds
+
+    async def _call_s3(self, method: str, *arguments: Any, **options: Any) -> Any:
+        started, pause = time.monotonic(), _FIRST_PAUSE_SECONDS
+        while True:
+            try:
+                return await super()._call_s3(method, *arguments, **options)
+            except Exception as error:
+                if not (fault := _passing_fault(error)):
+                    raise
+            waited, place = time.monotonic() - started, f"s3://{options.get('Bucket', '')}"
+            if waited >= self._wait_seconds:
+                # No OSError, which fsspec's listings would take for an empty folder.
+                raise StoreError(
+                    f"{place}: {self._s3.meta.endpoint_url} {fault} for {waited:.0f} s; check the endpoint, the "
+                    f"network and the server's free space, then run again to resume ({_WAIT_VARIABLE} sets the wait)"
+                )
+            if waited > _NOTICE_AFTER_SECONDS and PatientS3._noticed < started:
+                PatientS3._noticed = time.monotonic()
+                print(f"{place} {fault}; waiting up to {self._wait_seconds:g} s for it", file=sys.stderr, flush=True)
+            await asyncio.sleep(pause * random.uniform(0.5, 1))
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+
+def _passing_fault(error: Exception) -> str | None:
+    """What the server did, if trying again may help."""
+    if isinstance(answer := error.__cause__, exceptions.ClientError):
+        status = answer.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        code = answer.response.get("Error", {}).get("Code")
+        return f"has answered with error {status}" if status in _PASSING_STATUSES or code in _PASSING_CODES else None
+    is_silence = isinstance(error, (exceptions.ConnectionError, *S3_RETRYABLE_ERRORS))
+    return "has not answered" if is_silence and not isinstance(error, exceptions.SSLError) else None
+
+
+def wait_seconds() -> float:
+    text = os.environ.get(_WAIT_VARIABLE) or str(_DEFAULT_WAIT_SECONDS)
+    if not text.isdecimal():
+        raise InputError(f"{_WAIT_VARIABLE} must be a whole number of seconds, not {text!r}")
+    return int(text)
