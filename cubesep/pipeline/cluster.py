@@ -6,16 +6,18 @@ import logging
 import os
 import signal
 from collections.abc import Iterator
+from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from unittest import mock
 
 import dask
-from dask.distributed import Client, LocalCluster
+from dask.distributed import Client, KilledWorker, LocalCluster
 from dask.system import CPU_COUNT
 from dask.utils import format_bytes
+from distributed.comm import CommClosedError
 from distributed.system import MEMORY_LIMIT
 
-from cubesep.errors import ClusterError, InputError
+from cubesep.errors import ClusterError, CubesepError, InputError
 from cubesep.pipeline.product import Product
 
 _CONNECT_SECONDS = 10
@@ -51,6 +53,24 @@ def cluster_for(hungriest: Product | None, scheduler: str | None, workers: int |
             yield client
 
 
+@contextmanager
+def losses_explained(client: Client) -> Iterator[None]:
+    """Turn the loss of workers, or of the scheduler, into one line."""
+    try:
+        yield
+    except KilledWorker as error:
+        raise ClusterError(
+            f"workers died each time they ran {error.task}, most likely for lack of memory: "
+            "use fewer or larger workers, then run again to resume"
+        ) from None
+    except Exception as error:
+        # A client that has lost its scheduler fails in many ways, depending on what it was doing.
+        is_lost = isinstance(error, CancelledError | CommClosedError) or client.status != "running"
+        if isinstance(error, CubesepError) or not is_lost:
+            raise
+        raise ClusterError("the scheduler was lost: start it again, then run again to resume") from None
+
+
 def _ignore_interrupts() -> None:
     """Ctrl-C is for the command's own process, which then ends its workers."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -66,10 +86,15 @@ def _open_client() -> Client | None:
 def _connect(address: str) -> Client:
     try:
         return Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
-    except (OSError, ValueError, TimeoutError, AssertionError):
+    except (OSError, ValueError, TypeError, RuntimeError, AssertionError):
+        if address.startswith("tls://") or dask.config.get("distributed.comm.require-encryption"):
+            raise ClusterError(
+                f"no Dask scheduler accepts TLS from here at {address}: check the address (tls://HOST:PORT), and that "
+                "DASK_DISTRIBUTED__COMM__TLS__CA_FILE, __CLIENT__CERT and __CLIENT__KEY name the cluster's files"
+            ) from None
         raise ClusterError(
             f"no Dask scheduler answers at {address}: "
-            "check the address (tcp://HOST:PORT), or leave out --scheduler to run here"
+            "check the address (tcp://HOST:PORT, or tls://), or leave out --scheduler to run here"
         ) from None
 
 

@@ -12,6 +12,7 @@ from cubesep.pipeline.external import external_products
 from cubesep.pipeline.files import Headers
 from cubesep.pipeline.product import Product
 from cubesep.pipeline.recipe import Recipe
+from cubesep.pipeline.scope import Scope
 from cubesep.pipeline.separated import method_products
 from cubesep.pipeline.sources import Sources
 from cubesep.pipeline.standard import standard_products
@@ -29,11 +30,11 @@ STAGES = (
 class Plan:
     """Making one checks the recipe, the store and every input header. It computes and writes nothing."""
 
-    def __init__(self, recipe: Recipe, realizations: range | None = None) -> None:
+    def __init__(self, recipe: Recipe, realizations: range | None = None, scope: Scope | None = None) -> None:
         if recipe.store is None:
             raise InputError("the recipe has no `store`: add one, or give --store")
         self.recipe, self.store = recipe, Store(recipe.store, must_exist=False)
-        self.realizations = realizations
+        self.realizations, self.scope = realizations, scope
         self.headers = Headers(self.store.known_headers())
         if (recipe.analyses or recipe.rescale.model_fields_set) and not (recipe.methods or recipe.external):
             raise InputError("`rescale` and analyses need a CMB map: add `methods: [nilc]`, or one as `external`")
@@ -62,6 +63,12 @@ class Plan:
             if names.count(product.name) > 1:
                 raise InputError(f"two products would be named {product.name}: rename the method or the channel")
             product.preview  # noqa: B018
+        if scope:
+            self.products = scope.products(self.products)
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Learn what the store holds, which other runs may be adding to."""
         self._part_ids = self.store.part_ids()
 
     def stored_parts(self, product: Product) -> list[Part]:
@@ -70,7 +77,14 @@ class Plan:
     def note_finished(self, part: Part) -> None:
         self._part_ids.append(part.id)
 
+    def missing(self, product: Product) -> list[int]:
+        """The realizations of an ensemble that are still for this run to compute."""
+        missing = product.missing(self.stored_parts(product))
+        return sorted(set(missing).intersection(self.scope.numbers(product))) if self.scope else missing
+
     def share_missing(self, product: Product) -> float:
+        if self.scope and product.tokens:
+            return len(self.missing(product)) / len(product.tokens)
         return product.share_missing(self.stored_parts(product))
 
     def entry(self, product: Product, numbers: Sequence[int] | None = None) -> Entry:

@@ -7,13 +7,15 @@ from cubesep.pipeline.product import ensemble_entry
 from cubesep.store.records import Entry, Part
 from cubesep.store.store import Store
 
+_LIMITED = "# This run was limited by --realizations "
+
 
 def record(plan: Plan) -> None:
     """A run of only some realizations keeps the others that its name already lists, if they are of the same kind."""
     entries = {product.name: plan.entry(product) for product in plan.products}
     recipe, regeneration, span = plan.recipe.as_yaml(), dict(plan.regeneration), plan.realizations
     if span is not None:
-        recipe += f"# This run was limited by --realizations {span.start}:{span.stop}\n"
+        recipe += f"{_LIMITED}{span.start}:{span.stop}\n"
     for earlier in plan.store.runs() if span is not None else ():
         if earlier.name != plan.recipe.name:
             continue
@@ -27,6 +29,12 @@ def record(plan: Plan) -> None:
                 numbers = sorted({*earlier.regeneration[kind]["realizations"], *drawn["realizations"]})
                 regeneration[kind] = {**drawn, "realizations": numbers}
     plan.store.record_run(plan.recipe.name, recipe, entries, regeneration)
+
+
+def recorded_span(recipe: str) -> str | None:
+    """The realizations, as A:B, to which the run of a stored recipe was limited."""
+    last = recipe.splitlines()[-1]
+    return last.removeprefix(_LIMITED) if last.startswith(_LIMITED) else None
 
 
 def _holders(store: Store, entry: Entry) -> dict[int, Part]:

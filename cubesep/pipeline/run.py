@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
+from datetime import UTC, datetime
 from typing import Any
 
 import dask
@@ -11,12 +12,16 @@ from dask.utils import format_bytes
 
 from cubesep.errors import InputError
 from cubesep.location import as_location
-from cubesep.pipeline.cluster import cluster_for
+from cubesep.pipeline.cluster import cluster_for, losses_explained
 from cubesep.pipeline.execute import execute
+from cubesep.pipeline.meter import lifetime_peak_bytes
 from cubesep.pipeline.plan import Plan
-from cubesep.pipeline.progress import Reporter
+from cubesep.pipeline.progress import Reporter, workers_text
 from cubesep.pipeline.recipe import load_recipe
 from cubesep.pipeline.record import record
+from cubesep.pipeline.scope import scope_of
+from cubesep.store.records import software
+from cubesep.store.usage import StageUsage, Usage, keep_usage
 
 
 def _span(realizations: range | str | None) -> range | None:
@@ -31,11 +36,18 @@ def _span(realizations: range | str | None) -> range | None:
     return span
 
 
-def make_plan(recipe: Any, *, store: Any = None, realizations: range | str | None = None) -> Plan:
-    loaded = load_recipe(recipe)
-    return Plan(
-        loaded if store is None else loaded.model_copy(update={"store": as_location(store)}), _span(realizations)
-    )
+def make_plan(
+    recipe: Any,
+    *,
+    store: Any = None,
+    realizations: range | str | None = None,
+    share: str | None = None,
+    sky_only: bool = False,
+) -> Plan:
+    scope, loaded = scope_of(share, sky_only=sky_only), load_recipe(recipe)
+    if store is not None:
+        loaded = loaded.model_copy(update={"store": as_location(store)})
+    return Plan(loaded, _span(realizations), scope)
 
 
 def run(
@@ -45,21 +57,32 @@ def run(
     scheduler: str | None = None,
     workers: int | None = None,
     realizations: range | str | None = None,
+    share: str | None = None,
+    sky_only: bool = False,
     quiet: bool = False,
 ) -> dict[str, bool]:
     """Compute what the store lacks of a recipe, given as a file or a mapping. Say which products were computed.
 
     The work goes to `scheduler`; or to the Dask client that is open; or else to a local cluster of `workers`.
+    With `sky_only`, or a `share` of the realizations such as "2/8", it is one job of an array, which lists nothing.
     """
-    plan, reporter = make_plan(recipe, store=store, realizations=realizations), Reporter(quiet=quiet)
-    computed = {product.name: plan.share_missing(product) > 0 for product in plan.products}
+    started, reporter = datetime.now(UTC), Reporter(quiet=quiet)
+    plan = make_plan(recipe, store=store, realizations=realizations, share=share, sky_only=sky_only)
+    computed, costs = {product.name: plan.share_missing(product) > 0 for product in plan.products}, []
     with cluster_for(plan.hungriest, scheduler, workers) as client:
         plan.store.create()
         plan.store.remember_headers(plan.headers.new)
         if client is not None and any(computed.values()):
-            count = len(client.nthreads())
-            reporter.say(f"Dashboard: {client.dashboard_link} ({count or 'waiting for'} worker{'s' * (count != 1)})")
-            execute(plan, client, reporter)
+            with losses_explained(client):
+                reporter.say(f"Dashboard: {client.dashboard_link} ({workers_text(len(client.nthreads()))})")
+                costs = execute(plan, client, reporter)
+    if costs:
+        keep_usage(plan.store.objects, _usage(plan, started, costs))
+    made = sum(computed.values())
+    tally = f"{made} products computed, {len(computed) - made} reused"
+    if plan.scope:
+        reporter.say(f"{plan.scope} is in {plan.store.url}: {tally}. Without that option, a run finishes and lists it.")
+        return computed
     record(plan)
     with dask.config.set(scheduler="synchronous"):
         for product in plan.products:
@@ -67,16 +90,28 @@ def run(
                 reporter.say(f"{product.name}: {text}")
     for note in plan.notes:
         reporter.say(note)
-    made = sum(computed.values())
-    reporter.say(
-        f"Run '{plan.recipe.name}' is in {plan.store.url}: {made} products computed, {len(computed) - made} reused."
-    )
+    if plan.realizations is not None and plan.recipe.analyses:
+        reporter.say("The statistics are of these --realizations alone. For the jobs of an array, use --share.")
+    reporter.say(f"Run '{plan.recipe.name}' is in {plan.store.url}: {tally}.")
     return computed
+
+
+def _usage(plan: Plan, started: datetime, costs: list[StageUsage]) -> Usage:
+    span = plan.realizations and f"--realizations {plan.realizations.start}:{plan.realizations.stop}"
+    return Usage(
+        run=plan.recipe.name,
+        scope=" ".join(str(limit) for limit in (span, plan.scope) if limit),
+        started=started,
+        wall_seconds=round((datetime.now(UTC) - started).total_seconds(), 3),
+        peak_client_bytes=lifetime_peak_bytes(),
+        software=software(),
+        stages=costs,
+    )
 
 
 def describe(plan: Plan) -> str:
     """What would be computed and what reused, with the storage and memory that it needs."""
-    width, new_bytes = max(len(product.name) for product in plan.products), 0
+    width, new_bytes = max((len(product.name) for product in plan.products), default=0), 0
     lines = [f"{'product':{width}}  {'size':>10}  action"]
     for product in plan.products:
         share, count = plan.share_missing(product), len(product.tokens or ())

@@ -37,10 +37,13 @@ class Writer:
         self._skeleton = _skeleton(dataset, self._chunks)
         self.documents = {key: checksum(value) for key, value in self._skeleton.items() if key.endswith("zarr.json")}
         self.blocks = {name: list(array.chunksize) for name, array in self._lazy.items() if array.ndim}
+        self._earlier_bytes = 0
 
     def start(self) -> dict[str, da.Array]:
         """Write the skeleton. For each variable with chunks from an earlier try, give flags of its intact blocks."""
-        earlier = {key.removeprefix(f"{self.path}/").partition("/c/")[0] for key in self._objects.keys(self.path)}
+        sizes = self._objects.sizes(self.path)
+        self._earlier_bytes = sum(sizes.values())
+        earlier = {key.removeprefix(f"{self.path}/").partition("/c/")[0] for key in sizes}
         self._objects.put_all({f"{self.path}/{key}": value for key, value in self._skeleton.items()})
         checked = CheckedStore(self._objects.zarr_store(self.path, read_only=True), self._location, {})
         return {
@@ -67,9 +70,13 @@ class Writer:
                     writes.append(flags.blocks[(rows, *others)])
         return writes
 
-    def confirm(self) -> None:
-        """Check from here that every chunk arrived: a worker may see another disk or endpoint under the same name."""
-        stored = {key.removeprefix(f"{self.path}/") for key in self._objects.keys(self.path)}
+    def confirm(self) -> int:
+        """Check from here that every chunk arrived: a worker may see another disk or endpoint under the same name.
+
+        Give the bytes that the group has gained since `start`.
+        """
+        sizes = self._objects.sizes(self.path)
+        stored = {key.removeprefix(f"{self.path}/") for key in sizes}
         for name, array in self._lazy.items():
             counts = [-(-size // step) for size, step in zip(array.shape, self._chunks[name], strict=True)]
             if not stored.issuperset("/".join([name, "c", *map(str, index)]) for index in np.ndindex(*counts)):
@@ -77,6 +84,7 @@ class Writer:
                     f"{self._location.url}: what the workers wrote cannot be seen from here; "
                     "use a store that the client and all workers share, such as s3://bucket/prefix"
                 )
+        return sum(sizes.values()) - self._earlier_bytes
 
 
 def open_array(store: Any, name: str, documents: Mapping[str, bytes]) -> zarr.Array:
