@@ -2,8 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 NAMASTER_PYTHON ?= .tools/namaster/bin/python
+PINNED := .tools/pinned
+WITH_TOOLS := PATH="$(CURDIR)/.tools/seaweedfs/bin:$(CURDIR)/.tools/checkers/bin:$$PATH"
 
-.PHONY: demo test lint validation integration install-check benchmarks
+.PHONY: demo test lint validation integration install-check deploy-check stack pins benchmarks
 
 demo: $(VENV)/.core
 	$(BIN)/cubesep demo
@@ -21,7 +23,19 @@ validation: $(VENV)/.test $(NAMASTER_PYTHON)
 	NAMASTER_PYTHON=$(NAMASTER_PYTHON) $(BIN)/pytest -m validation
 
 integration: $(VENV)/.test .tools/seaweedfs/bin/weed
-	PATH="$(CURDIR)/.tools/seaweedfs/bin:$$PATH" $(BIN)/pytest -m seaweedfs
+	$(WITH_TOOLS) OMP_NUM_THREADS=1 $(BIN)/pytest -m seaweedfs
+
+stack: $(PINNED)/.installed .tools/seaweedfs/bin/weed
+	$(WITH_TOOLS) $(PINNED)/bin/python deploy/stack.py $(STACK_OPTIONS)
+
+deploy-check: $(PINNED)/.checkers .tools/seaweedfs/bin/weed .tools/checkers/bin/shellcheck
+	$(WITH_TOOLS) $(PINNED)/bin/pytest -m deploy tests/test_deploy.py
+
+pins: | $(BIN)/pip
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv pip compile --quiet --python-version 3.11 --python-platform x86_64-manylinux_2_36 --only-binary :all: \
+		--no-annotate --custom-compile-command "make pins" --output-file deploy/requirements.txt \
+		pyproject.toml deploy/requirements.in
 
 install-check:
 	PYTHON=$(PYTHON) bash scripts/install_check.sh
@@ -51,8 +65,25 @@ $(VENV)/.%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable ".[$*]"
 	touch $@
 
+# The image's own installation, in a virtual environment.
+$(PINNED)/.installed: deploy/requirements.txt pyproject.toml
+	$(PYTHON) -m venv --clear $(PINNED)
+	$(PINNED)/bin/pip install --quiet --only-binary :all: --no-deps --requirement deploy/requirements.txt
+	$(PINNED)/bin/pip install --quiet --no-deps --editable .
+	$(PINNED)/bin/pip check
+	touch $@
+
+# dask-kubernetes is wanted only for its schemas.
+$(PINNED)/.checkers: $(PINNED)/.installed
+	$(PINNED)/bin/pip install --quiet --constraint deploy/requirements.txt "pytest>=8.3" "kubernetes-validate>=1.33"
+	$(PINNED)/bin/pip install --quiet --no-deps --upgrade --target $(PINNED)/operator "dask-kubernetes>=2026.3"
+	touch $@
+
+.tools/checkers/bin/shellcheck:
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.tools/checkers" --channel conda-forge docker-compose shellcheck
+
 .tools/namaster/bin/python:
 	micromamba create --quiet --yes --prefix "$(CURDIR)/.tools/namaster" --channel conda-forge "namaster>=3"
 
 .tools/seaweedfs/bin/weed:
-	micromamba create --quiet --yes --prefix "$(CURDIR)/.tools/seaweedfs" --channel conda-forge seaweedfs
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.tools/seaweedfs" --channel conda-forge "seaweedfs>=4.18"

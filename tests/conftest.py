@@ -77,3 +77,25 @@ def store_url(request, tmp_path):
 def synchronous():
     with dask.config.set(scheduler="synchronous"):
         yield
+
+
+@pytest.fixture(scope="module")
+def seaweedfs(tmp_path_factory):
+    """A stack with only its S3 server started, which this process and its children use."""
+    import s3fs
+
+    from cubesep.s3 import PatientS3
+    from deploy.stack import Stack
+    from tests.processes import free_stack_port
+
+    def forget_connections():
+        s3fs.S3FileSystem.clear_instance_cache()
+        PatientS3.clear_instance_cache()
+
+    with Stack(tmp_path_factory.mktemp("stack"), free_stack_port()) as stack, pytest.MonkeyPatch.context() as patch:
+        for name, value in stack.s3_settings.items():
+            patch.setenv(name, value)
+        stack.start_s3()
+        forget_connections()
+        yield stack
+        forget_connections()

@@ -1,20 +1,17 @@
 """The command line as its own process, with its own cluster."""
 
-import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
-import time
 
 import numpy as np
-import psutil
 import pytest
-import xarray as xr
 import yaml
 
-import cubesep
 from tests.helpers import command_process, write_map, write_project
+from tests.processes import assert_same_numbers, listening_addresses, started, wait_until
 
 RECIPE = {
     "instrument": "planck2015",
@@ -25,25 +22,8 @@ RECIPE = {
 }
 
 
-@contextlib.contextmanager
-def started(*arguments, stderr=subprocess.DEVNULL):
-    """A command in a process group of its own, all of which is killed outright at the end."""
-    line = [sys.executable, "-m", "cubesep", *map(str, arguments)]
-    process = subprocess.Popen(line, start_new_session=True, stderr=stderr)
-    try:
-        yield process
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
-
-
 def wait_for(store, pattern, process):
-    deadline = time.monotonic() + 200
-    while not any(store.glob(pattern)):
-        assert process.poll() is None
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
+    wait_until(lambda: any(store.glob(pattern)), process, every=0.005)
 
 
 def map_chunks(store):
@@ -64,18 +44,14 @@ def test_after_kill_9_a_rerun_finishes_only_what_is_missing(tmp_path):
 
     assert any("/mc_cmb-" in str(path) for path in before)
     assert map_chunks(killed).items() > before.items()
-    resumed, undisturbed = cubesep.open_catalog(killed), cubesep.open_catalog(whole)
-    assert list(resumed) == list(undisturbed)
-    for name in resumed:
-        xr.testing.assert_identical(resumed[name].read().compute(), undisturbed[name].read().compute())
+    assert_same_numbers(killed, whole)
 
 
 def test_the_local_cluster_listens_on_loopback_only(tmp_path):
     (tmp_path / "job.yaml").write_text(yaml.safe_dump(RECIPE))
     with started("run", tmp_path / "job.yaml", "--store", tmp_path / "store", "--workers", 2) as process:
         wait_for(tmp_path / "store", "products/*", process)
-        family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
-        listening = [one.laddr.ip for member in family for one in member.net_connections() if one.status == "LISTEN"]
+        listening = listening_addresses(process.pid)
     assert len(listening) >= 4
     assert set(listening) == {"127.0.0.1"}
 
@@ -96,8 +72,8 @@ def test_a_fault_on_a_worker_is_one_line_and_loses_nothing(tmp_path):
     result = command_process("run", recipe)
     dashboard, sky, error = result.stderr.splitlines()
     assert result.returncode == 1
-    assert dashboard.startswith("Dashboard: http://127.0.0.1:")
-    assert sky.startswith("sky: wrote")
+    assert re.match(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ Dashboard: http://127\.0\.0\.1:", dashboard)
+    assert sky.partition(" ")[2].startswith("sky: wrote")
     assert error.startswith("Error: channel 100 is blank")
     assert command_process("run", recipe, "--dry-run").stdout.count("reuse") == 4
 
