@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import atexit
 import math
 import os
 import random
 import sys
 import time
+from concurrent import futures
 from typing import Any
 
 import s3fs
@@ -28,11 +30,20 @@ class PatientS3(s3fs.S3FileSystem):
     """botocore counts attempts, with random pauses, so it promises no length of outage. This counts seconds."""
 
     _noticed = -math.inf
+    _closed_at_exit: Any = None
 
     def __init__(self, wait_seconds: float, **options: Any) -> None:
         # With any concurrency, s3fs asks for an object's size before each read, which doubles the requests.
         super().__init__(config_kwargs={"retries": {"total_max_attempts": 1}}, max_concurrency=1, **options)
         self._wait_seconds = wait_seconds
+
+    async def set_session(self, *arguments: Any, **options: Any) -> Any:
+        """s3fs leaves an asynchronous session open, which aiohttp complains of in every worker's log."""
+        client = await super().set_session(*arguments, **options)
+        if self.asynchronous and client is not self._closed_at_exit:
+            self._closed_at_exit = client
+            atexit.register(_close, client, asyncio.get_running_loop())
+        return client
 
     async def _call_s3(self, method: str, *arguments: Any, **options: Any) -> Any:
         started, pause = time.monotonic(), _FIRST_PAUSE_SECONDS
@@ -54,6 +65,11 @@ class PatientS3(s3fs.S3FileSystem):
                 print(f"{place} {fault}; waiting up to {self._wait_seconds:g} s for it", file=sys.stderr, flush=True)
             await asyncio.sleep(pause * random.uniform(0.5, 1))
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+
+def _close(client: Any, loop: asyncio.AbstractEventLoop) -> None:
+    if loop.is_running():
+        futures.wait([asyncio.run_coroutine_threadsafe(client.close(), loop)], timeout=1)
 
 
 def _passing_fault(error: Exception) -> str | None:

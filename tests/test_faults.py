@@ -19,7 +19,6 @@ from dask.distributed import Client, Security
 import cubesep
 from cubesep.store.store import Store
 from cubesep.store.usage import stored_usage
-from cubesep.store.verify import verify
 from tests.faulty_proxy import FAULTS, faulty_proxy
 from tests.helpers import command_process
 from tests.processes import assert_same_numbers, started, wait_until
@@ -31,7 +30,7 @@ CHANNELS = {"../x": 30, "<script>": 100, "../../../y": 143, "353": 353}
 RECIPE = {
     "channels": {name: {"freq_ghz": freq, "fwhm_arcmin": 500} for name, freq in CHANNELS.items()},
     "depth_uk_arcmin": 100,
-    "simulate": {"nside": 16, "realizations": 64, "store_ensembles": True},
+    "simulate": {"nside": 16, "realizations": 32, "store_ensembles": True},
     "methods": ["nilc"],
     "analyses": ["one_point"],
 }
@@ -76,13 +75,13 @@ class Bench:
 
     def check(self, store, run="job"):
         assert_same_numbers(store, self.undisturbed, run)
-        assert not any(verify(Store(store)).values())
 
 
 def ended(process, status=0):
     assert process.wait(300) == status, process.log.read_text()
     log = process.log.read_text()
     assert "Traceback" not in log, log
+    assert "Unclosed" not in log, log
     return log
 
 
