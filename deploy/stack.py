@@ -20,7 +20,7 @@ LOOPBACK, BUCKET = "127.0.0.1", "cubesep"
 _HERE = Path(__file__).resolve().parent
 _SERVICES = ("s3", "scheduler", "dashboard", "jupyter", "master", "volume", "filer")
 _GRPC_OFFSET = 10000  # SeaweedFS also takes each of its ports plus this
-_START_SECONDS = 120
+_START_SECONDS, _STOP_SECONDS = 120, 5
 
 
 def busy_ports(first: int) -> list[int]:
@@ -83,7 +83,7 @@ class Stack:
         process = self.processes.pop(name)
         with suppress(ProcessLookupError, subprocess.TimeoutExpired):
             os.killpg(process.pid, how)
-            process.wait(20)
+            process.wait(_STOP_SECONDS)
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()

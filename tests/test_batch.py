@@ -15,7 +15,8 @@ from cubesep.pipeline import progress
 from cubesep.pipeline.meter import Meter
 from cubesep.pipeline.rerun import rerun
 from cubesep.pipeline.run import make_plan
-from tests.helpers import command, write_project
+from cubesep.pipeline.yaml_text import load_yaml
+from tests.helpers import command, high_latitude, write_map, write_project
 from tests.processes import assert_same_numbers, wait_until
 
 pytestmark = pytest.mark.usefixtures("client")
@@ -93,6 +94,23 @@ def test_a_rerun_goes_into_the_store_as_it_is_named_now_or_into_another(whole, t
     assert all(rerun(moved, store=tmp_path / "new", quiet=True).values())
     assert_same_numbers(tmp_path / "new", whole)
     assert "did you mean 'job'" in command("rerun", moved, "jbo").stderr
+
+
+def test_a_recorded_recipe_names_the_same_products(tmp_path):
+    write_map(tmp_path / "mask.fits", high_latitude(16) * 1.0, None, ["GAL"])
+    mask = {"path": "mask.fits", "column": "GAL"}
+    recipe = write_project(
+        tmp_path,
+        mask={"T": mask, "P": "mask.fits"},
+        methods={"nilc": {"fit_mask": mask}, "wide": {"method": "nilc", "fwhm_arcmin": 900.5}, "smica": {}},
+        external={"theirs": {"maps": "maps/sky_143_full.fits", "fwhm_arcmin": 420}},
+        output={"high_pass": [2, 4], "resolutions": [8], "eb": True},
+        rescale={"noise": 1.01},
+        analyses={"one_point": {"nsides": [8]}},
+    )
+    plan = make_plan(recipe)
+    again = make_plan(load_yaml(plan.recipe.as_yaml(), "recorded"))
+    assert {one.name: one.key for one in again.products} == {one.name: one.key for one in plan.products}
 
 
 def test_a_rerun_keeps_to_the_recorded_realizations(whole, tmp_path):

@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from cubesep.errors import unknown_name
+from cubesep.errors import InputError, unknown_name
 
 
 @click.command()
@@ -112,6 +112,8 @@ def usage(store: str, name: str | None, as_json: bool) -> None:
     if name is not None and name not in (names := dict.fromkeys(job.run for job in jobs)):
         raise unknown_name("run", name, names)
     texts = [job.model_dump_json() if as_json else usage_table(job) for job in jobs if name in (None, job.run)]
+    if not texts:
+        raise InputError(f"no job has finished computing anything in {store}: run a recipe into it")
     click.echo(("\n" if as_json else "\n\n").join(texts))
 
 

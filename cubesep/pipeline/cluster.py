@@ -7,11 +7,11 @@ import os
 import signal
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from unittest import mock
 
 import dask
-from dask.distributed import Client, KilledWorker, LocalCluster
+from dask.distributed import Client, KilledWorker, LocalCluster, Security
 from dask.system import CPU_COUNT
 from dask.utils import format_bytes
 from distributed.comm import CommClosedError
@@ -84,18 +84,19 @@ def _open_client() -> Client | None:
 
 
 def _connect(address: str) -> Client:
-    try:
-        return Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
-    except (OSError, ValueError, TypeError, RuntimeError, AssertionError):
-        if address.startswith("tls://") or dask.config.get("distributed.comm.require-encryption"):
-            raise ClusterError(
-                f"no Dask scheduler accepts TLS from here at {address}: check the address (tls://HOST:PORT), and that "
-                "DASK_DISTRIBUTED__COMM__TLS__CA_FILE, __CLIENT__CERT and __CLIENT__KEY name the cluster's files"
-            ) from None
+    security, is_tls = Security(), address.startswith("tls://")
+    if (security.tls_ca_file and security.tls_client_cert) or not is_tls:
+        with suppress(OSError, ValueError, RuntimeError, AssertionError):
+            return Client(address, security=security, timeout=_CONNECT_SECONDS, set_as_default=False)
+    if is_tls or security.require_encryption:
         raise ClusterError(
-            f"no Dask scheduler answers at {address}: "
-            "check the address (tcp://HOST:PORT, or tls://), or leave out --scheduler to run here"
-        ) from None
+            f"no Dask scheduler accepts TLS from here at {address}: check the address (tls://HOST:PORT), and that "
+            "DASK_DISTRIBUTED__COMM__TLS__CA_FILE, __CLIENT__CERT and __CLIENT__KEY name the cluster's files"
+        )
+    raise ClusterError(
+        f"no Dask scheduler answers at {address}: "
+        "check the address (tcp://HOST:PORT, or tls://), or leave out --scheduler to run here"
+    )
 
 
 def _checked(client: Client, hungriest: Product | None) -> Client:
