@@ -19,8 +19,10 @@ import yaml
 from botocore.stub import Stubber
 from botocore.validate import validate_parameters
 from click.testing import CliRunner
+from distributed.cli import dask_scheduler, dask_worker
 
 import cubesep
+from cubesep.cli import runs
 from deploy.stack import busy_ports
 from tests.helpers import command_process
 from tests.processes import free_stack_port, listening_addresses
@@ -50,9 +52,8 @@ def instructions(name):
 
 def assert_is_a_command_of_the_image(line):
     """Its own parser must accept every option."""
-    program, *arguments = line
-    assert program in ("dask", "cubesep")
-    output(Path(sys.executable).with_name(program), *arguments, "--help")
+    parsers = {"dask scheduler": dask_scheduler.main, "dask worker": dask_worker.main, "cubesep run": runs.run}
+    parsers[" ".join(line[:2])].make_context(line[1], line[2:])
 
 
 def test_the_image_is_pinned_and_is_not_root():
