@@ -47,6 +47,7 @@ _HOMES = {
     "preset": "instrument.presets",
     "refit": "separators.refit",
     "refit_bias": "separators.refit",
+    "rerun": "pipeline.rerun",
     "rescale": "stats.mismatch",
     "run": "pipeline.run",
     "sky_from_arrays": "cube.arrays",
