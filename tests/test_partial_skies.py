@@ -178,7 +178,7 @@ def test_noise_that_is_measured_on_a_footprint_has_the_level_of_the_footprint(sp
 
 def test_a_run_on_footprint_files_gives_finite_statistics_and_refits(tmp_path):
     footprint, changes = cap(16, (0, 90), 80), {"monte_carlo": None, "methods": {"nilc": {"refit": True}}}
-    simulate = {"realizations": 4, "fiducial": True, "components": ["cmb", "noise"]}
+    simulate = {"realizations": 4, "fiducial": True}
     recipe = write_project(tmp_path, simulate=simulate, analyses=["one_point", "spectra"], **changes)
     for name, cube in small_inputs()["sky"].children.items():
         for split, maps in zip(cube["split"].values, cube["maps"].values, strict=True):

@@ -10,9 +10,7 @@ from cubesep.cube.masks import own_masks
 from cubesep.cube.resolution import downgrade_of, downgraded
 from cubesep.cube.schema import on_healpix, validate
 from cubesep.errors import InputError
-from cubesep.sphere.alm import power_spectrum
-from cubesep.sphere.bins import bin_edges, binned
-from cubesep.sphere.constrained import constrained_fill, wiener_filter
+from cubesep.sphere.constrained import constrained_fill, wiener_filter, with_measured_noise
 from cubesep.sphere.downgrade import Downgrade
 from cubesep.sphere.footprint import has_data
 from cubesep.sphere.healpix import analyse, npix_of, nside_of, synthesize
@@ -20,7 +18,6 @@ from cubesep.sphere.masks import check_enough_sky
 from cubesep.theory.spectra import Cosmology, fiducial_spectra
 
 _IN_PIXEL_SPACE = ("commander", "sevem")
-_MODES_PER_BIN, _RELATIVE_WIDTH = 200, 0.1
 _UNMODELLED_SHARE, _ITERATIONS = 0.1, 20  # a tighter fit would take the edge's errors for sky
 
 
@@ -65,21 +62,15 @@ def eb_maps(
     return on_healpix(result, cube.attrs["frame"])
 
 
-def _with_noise(maps: np.ndarray, kept: np.ndarray, signal: np.ndarray) -> np.ndarray:
-    """The noise is what both E and B have beyond the CMB; the mask leaks E into B, but adds nothing to E."""
-    lmax = signal.shape[1] - 1
-    edges = bin_edges(lmax, _MODES_PER_BIN, _RELATIVE_WIDTH)
-    excess = binned(power_spectrum(analyse(np.where(kept, maps, 0), lmax)) / kept.mean() - signal, edges)
-    return signal + np.repeat([0, *excess.min(axis=0).clip(min=0)], np.diff(edges, prepend=0))
-
-
 def _continued(maps: np.ndarray, *, signal: np.ndarray) -> np.ndarray:
     result = maps
     for index in np.ndindex(maps.shape[:-2]):
         if (seen := has_data(maps[index])).all() or not seen.any():
             continue
         weight = seen / np.float32(_UNMODELLED_SHARE * np.mean(maps[index][:, seen] ** 2))
-        solved = wiener_filter(maps[index], weight, _with_noise(maps[index], seen, signal), most_iterations=_ITERATIONS)
+        solved = wiener_filter(
+            maps[index], weight, with_measured_noise(maps[index], seen, signal), most_iterations=_ITERATIONS
+        )
         result = maps.copy() if result is maps else result
         result[index] = np.where(seen, maps[index], synthesize(solved.alm, nside_of(seen.size)))
     return result
@@ -88,7 +79,7 @@ def _continued(maps: np.ndarray, *, signal: np.ndarray) -> np.ndarray:
 def _filled(maps: np.ndarray, masks: np.ndarray, *, signal: np.ndarray, seed: int) -> np.ndarray:
     filled = np.empty_like(maps)
     for index in np.ndindex(maps.shape[:-2]):
-        spectrum = _with_noise(maps[index], masks[1], signal)
+        spectrum = with_measured_noise(maps[index], masks[1], signal)
         filled[index] = constrained_fill(maps[index], masks[1], spectrum, np.random.default_rng(seed))[0]
     return filled
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -125,7 +125,10 @@ class Sources:
         numbers = self._numbers(recipe.simulate.realizations if recipe.simulate else 0, wanted)
         if recipe.simulate:
             simulator = Simulator(recipe, channels, self.sky, template_products, variance_products)
-            self._fill_in(simulator, numbers, with_truth=Comparison.analysis in recipe.analyses)
+            refits = any(recipe.separator(label)[0].refit for label in recipe.methods)
+            self._fill_in(
+                simulator, numbers, ENSEMBLES if refits else ["cmb"] * (Comparison.analysis in recipe.analyses)
+            )
         if not self.sky and (recipe.methods or not self.ensembles):
             raise InputError("the recipe has no sky: give `maps`, or `simulate: {nside: 64}`")
 
@@ -135,7 +138,7 @@ class Sources:
         arrays = [by_keys.values() for by_keys in self.method_arrays.values()]
         return [product for group in (*groups, self.masks.values(), *arrays) for product in group]
 
-    def _fill_in(self, simulator: Simulator, numbers: list[int], *, with_truth: bool) -> None:
+    def _fill_in(self, simulator: Simulator, numbers: list[int], needed_components: Sequence[str]) -> None:
         """Simulate whatever the files do not give."""
         settings, has_real_sky = simulator.settings, bool(self.sky)
         if settings.fiducial and (self.fiducial or not has_real_sky):
@@ -150,7 +153,7 @@ class Sources:
                 self.fiducial = simulator.sky("fiducial")
             else:
                 self.sky = simulator.sky("sky")
-            self.components = {**simulator.components(["cmb"] * with_truth), **self.components}
+            self.components = {**simulator.components(needed_components), **self.components}
             self.others += simulator.unlensed()
         drawn = [kind for kind in ENSEMBLES if numbers and kind not in self.ensembles]
         for kind in drawn:

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import ducc0
 import numpy as np
 
-from cubesep.sphere.alm import filtered, white_alm
-from cubesep.sphere.healpix import nside_of, rings, synthesize
+from cubesep.sphere.alm import filtered, power_spectrum, white_alm
+from cubesep.sphere.bins import bin_edges, binned
+from cubesep.sphere.healpix import analyse, nside_of, rings, synthesize
 from cubesep.sphere.inpaint import Inpainter
 from cubesep.sphere.threads import share_of_cores
 from cubesep.sphere.windows import ratio
@@ -17,6 +18,7 @@ from cubesep.sphere.windows import ratio
 TOLERANCE = 1e-4
 _MOST_ITERATIONS = 1000
 _WHITE_SHARE = 0.01
+_MODES_PER_BIN, _RELATIVE_WIDTH = 200, 0.1
 
 
 class Solved(NamedTuple):
@@ -90,6 +92,14 @@ def constrained_realization(
     mock = synthesize(free, nside_of(maps.shape[1])) + noise
     solved = wiener_filter(maps - mock, inverse_variance, spectrum, tolerance)
     return solved._replace(alm=solved.alm + free)
+
+
+def with_measured_noise(maps: np.ndarray, kept: np.ndarray, signal: np.ndarray) -> np.ndarray:
+    """C_ℓ (field, ell) of the `signal` and of what every field has beyond it: a mask leaks E into B, but adds no E."""
+    lmax = signal.shape[1] - 1
+    edges = bin_edges(lmax, _MODES_PER_BIN, _RELATIVE_WIDTH)
+    excess = binned(power_spectrum(analyse(np.where(kept, maps, 0), lmax)) / kept.mean() - signal, edges)
+    return signal + np.repeat([0, *excess.min(axis=0).clip(min=0)], np.diff(edges, prepend=0))
 
 
 def constrained_fill(

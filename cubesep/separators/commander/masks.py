@@ -8,7 +8,7 @@ import numpy as np
 
 from cubesep.separators.commander.ladder import Level
 from cubesep.separators.noise import variance_through
-from cubesep.sphere.constrained import constrained_fill
+from cubesep.sphere.constrained import constrained_fill, with_measured_noise
 from cubesep.sphere.detection import find_sources, hole_radii
 from cubesep.sphere.dipole import dipole_harmonics, fit_dipole
 from cubesep.sphere.healpix import analyse, synthesize
@@ -115,6 +115,8 @@ def filled_harmonics(
             dipole_harmonics(fit_dipole(cmb[0], kept, spectrum[0], masks.error), 1)[None], level.nside
         )
         spectrum[0, :2] = spectrum[0, 2]
+    elif kept.any():  # a prior with less power than the map has would make the fill overshoot, and the solver crawl
+        spectrum = with_measured_noise(cmb, kept, spectrum)
     rng = np.random.default_rng([seed, *level.name.encode()])
     filled, residual = constrained_fill(cmb, kept | ~seen, spectrum, rng, tolerance)
     return analyse(filled, level.lmax), residual
