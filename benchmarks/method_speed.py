@@ -50,22 +50,29 @@ def pixel_fit():
     print(f"  converged {fit.converged.mean():.4f}; spectral parameters within {apart:.3f} of the priors' widths")
 
 
-def bare_transforms(solution, maps):
-    """Those that one realization needs."""
+def bare_transforms(solution, maps=None):
+    """Those that one realization needs; with no `maps`, but for the channels' analyses."""
     import numpy as np
 
     from cubesep.separators.commander.levels import levels_of
+    from cubesep.separators.nilc.bands import grid_for
     from cubesep.sphere.alm import alm_size
     from cubesep.sphere.gauss_grid import gauss_grid
     from cubesep.sphere.healpix import analyse, synthesize
+    from cubesep.sphere.needlets import band_limit
 
     attrs = solution.dataset.attrs
     for name, limits in zip(solution["channel"].values, solution["channel_lmax"].values.T, strict=True):
-        analyse(maps[name], limits.max())
+        if maps:
+            analyse(maps[name], limits.max())
     alm = np.ones((3, alm_size(attrs["lmax"])), np.complex64)
     if attrs["method"] == "sevem":  # Q and U have their own coefficients
         grid = gauss_grid(attrs["lmax"])
         grid.analyse(grid.synthesize(alm[1:]), attrs["lmax"])
+    for band, window in enumerate(solution["window"].values) if attrs["method"] == "nilc" else ():
+        grid, lmax = grid_for(window, solution.dataset.sizes["theta"]), band_limit(window)
+        for count in solution["used"].values[:, band].sum(axis=1):
+            grid.analyse([grid.synthesize(alm[:1, : alm_size(lmax)]) for _ in range(count)][0][0], lmax)
     for level in levels_of(solution.dataset) if attrs["method"] == "commander" else ():
         level_maps = [synthesize(alm[level.rows, : alm_size(level.lmax)], level.nside) for _ in level.channels]
         analyse(level_maps[0], np.flatnonzero(level.window)[-1])

@@ -21,6 +21,7 @@ from cubesep.errors import ClusterError, CubesepError, InputError
 from cubesep.pipeline.product import Product
 
 _CONNECT_SECONDS = 10
+_LARGE_TASK_BYTES = 3 << 30
 _LOOPBACK = "127.0.0.1"
 
 
@@ -109,12 +110,19 @@ def _checked(client: Client, hungriest: Product | None) -> Client:
 
 @contextmanager
 def _local_cluster(hungriest: Product, workers: int | None) -> Iterator[LocalCluster]:
-    """One single-threaded process per core. Where memory allows fewer, their transforms use the spare cores."""
-    workers = workers or max(1, min(CPU_COUNT, MEMORY_LIMIT // hungriest.memory_bytes))
-    check_memory(hungriest, MEMORY_LIMIT / workers, "use fewer --workers" if workers > 1 else "use a larger machine")
+    """One task per core; where memory allows fewer, their transforms use the spare cores.
+
+    Small tasks get a process each. Large ones are threads of one process, so that their maps are never copied.
+    """
+    tasks = workers or max(1, min(CPU_COUNT, MEMORY_LIMIT // hungriest.memory_bytes))
+    check_memory(hungriest, MEMORY_LIMIT / tasks, "use fewer --workers" if tasks > 1 else "use a larger machine")
+    workers = workers or (1 if hungriest.memory_bytes > _LARGE_TASK_BYTES else tasks)
     settings = {
         "distributed.nanny.pre-spawn-environ.DUCC0_NUM_THREADS": max(1, CPU_COUNT // workers),
         "distributed.admin.large-graph-warning-threshold": "1GB",  # file lists and windows, never maps
+        # A task's working copies need about as much again as what a worker holds.
+        "distributed.worker.memory.target": 0.35,
+        "distributed.worker.memory.spill": 0.45,
     }
     # Dask passes settings to its workers through this process's environment, which is the user's.
     with (
@@ -122,7 +130,7 @@ def _local_cluster(hungriest: Product, workers: int | None) -> Iterator[LocalClu
         dask.config.set(settings),
         LocalCluster(
             n_workers=workers,
-            threads_per_worker=1,
+            threads_per_worker=tasks // workers,
             memory_limit=MEMORY_LIMIT // workers,
             host=_LOOPBACK,
             dashboard_address=f"{_LOOPBACK}:0",

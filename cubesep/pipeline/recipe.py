@@ -157,6 +157,7 @@ class Output(Options):
     resolutions: Annotated[tuple[Lower, ...], Listed] = ()
     eb: bool = False
     store_ensembles: bool = True
+    method_products: bool = True
 
 
 class AnalysisFiles(Options):

@@ -24,6 +24,7 @@ def method_products(
     """
     separator = recipe.separator(label)[0]
     skies = {label: sources.sky, **({f"{label}_fiducial": sources.fiducial} if sources.fiducial else {})}
+    lent = {kind for other in recipe.methods for kind in recipe.separator(other)[0].borrows.values()}
     products: list[Product] = []
     cleaned = []
     for name, sky in skies.items():
@@ -34,7 +35,8 @@ def method_products(
             if product.kind == kind and "product" in product.settings and product.inputs[-1] in sky
         }
         method = Method(name, separator, sky, borrowed | sources.method_arrays[label])
-        products += [method.solution, *method.own_products().values()]
+        own = [one for one in method.own_products().values() if recipe.output.method_products or one.kind in lent]
+        products += [method.solution, *own]
         known = sources.components if name == list(skies)[-1] else {}  # components are those of the simulation
         for output in method.unrun.outputs():
             one = _cleaned(method, output, sky, sources, known)

@@ -64,7 +64,7 @@ class LadderFit:
                 whole_block(graph.figures[1]),
                 self.masks[graph.level.name],
                 options.seed,
-                options.fill_tolerance,
+                graph.level.fill_tolerance(options.fill_tolerance),
                 coverage.inside(graph.group),
             )
             for graph in graphs

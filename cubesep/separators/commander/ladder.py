@@ -57,6 +57,10 @@ class Level(NamedTuple):
     def lmax(self) -> int:
         return self.transfer.size - 1
 
+    def fill_tolerance(self, first: float) -> float:
+        """The fill's slowest modes are its largest, which only the first level passes on."""
+        return first if self.name[1:] == "1" else 10 * first
+
 
 def ladder(
     cubes: Mapping[str, xr.Dataset], group: int, resolution: Resolution, given: Sequence[LevelOptions] | None

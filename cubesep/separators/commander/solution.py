@@ -41,8 +41,8 @@ class CommanderSolution(Solution):
         notes = [f"{count} pixels of level {name} did not converge, and are masked" for name, count in many.items()]
         notes += [
             f"the fill of level {name} did not converge (residual {residual:.1g})"
-            for name, residual in residuals.items()
-            if residual > self.dataset.attrs["fill_tolerance"]
+            for level, (name, residual) in zip(levels_of(self.dataset), residuals.items(), strict=True)
+            if residual > level.fill_tolerance(self.dataset.attrs["fill_tolerance"])
         ]
         return "; ".join(notes + ["the global parameters did not converge"] * (not self["global_converged"].values))
 
