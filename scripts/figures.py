@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 import cubesep
 from cubesep.instrument.units import MJYSR_PER_KELVIN_GHZ2, rj_per_cmb
-from cubesep.report.plots import mollweide
+from cubesep.report.projection import mollweide
 from tests.helpers import high_latitude, real_sky_score, wmap_recipe
 from tests.skies import real_sky
 
