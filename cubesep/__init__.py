@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import Any
 
+from cubesep.report import FIGURE_HOMES
+
 # Each part loads on first use, so that `cubesep --help` does not wait for xarray.
 _HOMES = {
     "Bandpass": "instrument.bandpass",
@@ -40,10 +42,7 @@ _HOMES = {
     "export_fits": "formats.export",
     "halves": "cube.splits",
     "open_catalog": "catalog",
-    "plot_level": "report.plots",
-    "plot_lensing_b": "report.plots",
-    "plot_maps": "report.plots",
-    "plot_weights": "report.plots",
+    **FIGURE_HOMES,
     "preset": "instrument.presets",
     "refit": "separators.refit",
     "refit_bias": "separators.refit",
