@@ -209,6 +209,7 @@ class Recipe(Inputs):
     mask: MaskFiles = MaskFiles()
     lmax: int | None = Field(None, ge=2)
     output: Output = Output()
+    report: bool = True
     methods: Annotated[dict[_Label, dict[str, Any]], Named] = Field(default_factory=dict)
     external: dict[_Label, External] = Field(default_factory=dict)
     analyses: Annotated[dict[str, dict[str, Any]], Named] = Field(default_factory=dict)
