@@ -19,6 +19,7 @@ from cubesep.pipeline.plan import Plan
 from cubesep.pipeline.progress import Reporter, workers_text
 from cubesep.pipeline.recipe import load_recipe
 from cubesep.pipeline.record import record
+from cubesep.pipeline.report import write_report
 from cubesep.pipeline.scope import scope_of
 from cubesep.store.claims import stake
 from cubesep.store.records import software
@@ -97,6 +98,7 @@ def run(
         reporter.say(note)
     if plan.realizations is not None and plan.recipe.analyses:
         reporter.say("The statistics are of these --realizations alone. For the jobs of an array, use --share.")
+    write_report(plan, reporter)
     reporter.say(f"Run '{plan.recipe.name}' is in {plan.store.url}: {tally}.")
     return computed
 
