@@ -33,8 +33,15 @@ def write_report(plan: Plan, reporter: Reporter) -> None:
         reporter.say(f"{objects.url(_KEY)} is not cubesep's, and was left alone: move it to get this run's report.")
         return
     if stamp not in head:
+        if not _is_recorded(plan, run):
+            return  # another recipe of the same name has just finished, and the page is for that run to write
         objects.put_all({_KEY: _page(plan, run, sorted(runs), stamp, reporter).encode()})
     reporter.say(f"Report: {objects.url(_KEY)}")
+
+
+def _is_recorded(plan: Plan, run: Run) -> bool:
+    recorded = {name: entry.parts[0].partition("/")[0] for name, entry in run.products.items()}
+    return recorded == {product.name: product.key for product in plan.products}
 
 
 def _page(plan: Plan, run: Run, others: Sequence[str], stamp: str, reporter: Reporter) -> str:

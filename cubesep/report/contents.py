@@ -77,7 +77,7 @@ _SECTIONS: dict[str, dict[str, Callable[[Group], Iterator[Exhibit]]]] = {
         "level": exhibits.of_level,
         "cleaned": partial(of_any, words="the cleaned channels"),
         "foreground": partial(of_any, words="each channel less the CMB"),
-        "component": partial(of_any, words="what is left of each known component"),
+        "component": exhibits.of_components,
     },
     "Inputs": {"sky": exhibits.of_sky, FIDUCIAL: exhibits.of_sky},
 }

@@ -151,6 +151,13 @@ def of_level(group: Group) -> Iterator[Exhibit]:
         yield _exhibit(f"{name}: the fitted components, at {resolution_of(level)}.", maps.plot_level, level)
 
 
+def of_components(group: Group) -> Iterator[Exhibit]:
+    for label in dict.fromkeys(item.label for item in group.items):
+        own = {item.name: group.by_name[item.name] for item in group.items if item.label == label}
+        if set(own) != {f"component_cmb_{label}"}:
+            yield _exhibit(f"{label}: what is left of each known component.", maps.plot_product, own)
+
+
 def of_spectra(group: Group) -> Iterator[Exhibit]:
     noisy = [label for label, one in group.by_label.items() if one.attrs.get("noise") == "included"]
     caption = "Band powers, and their differences from the fiducial model (Fig. 14)."
@@ -159,7 +166,7 @@ def of_spectra(group: Group) -> Iterator[Exhibit]:
     if halved := group.having("half_sum"):
         caption = "Signal with noise in the half-sums, and noise alone in the half-differences (Fig. 13)."
         yield _exhibit(caption, spectra.plot_half_spectra, halved, cosmology=group.cosmology)
-    if known := group.having("residual"):
+    if set(all_of(known := group.having("residual"), "component")) - {"cmb"}:
         yield _exhibit("What is left of each known component (Figs. 35 and 36).", spectra.plot_residuals, known)
 
 

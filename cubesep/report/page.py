@@ -42,7 +42,11 @@ def shown(exhibits: Iterator[Exhibit]) -> list[Shown]:
         except StoreError:
             raise
         except Exception as error:
-            done.append(Shown(exhibit.caption if exhibit else "", fault=f"{type(error).__name__}: {error}"))
+            done.append(_failed(exhibit.caption if exhibit else "", error))
+
+
+def _failed(caption: str, error: Exception) -> Shown:
+    return Shown(caption, fault=f"{type(error).__name__}: {error}")
 
 
 def _made(exhibit: Exhibit) -> Shown:
