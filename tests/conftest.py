@@ -28,6 +28,18 @@ def data():
     return folder
 
 
+@pytest.fixture(scope="session", autouse=True)
+def whole_reports():
+    """A user's run survives a figure that cannot be drawn. A test's must not."""
+
+    def fail(_, error):
+        raise error
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("cubesep.report.page._failed", fail)
+        yield
+
+
 @pytest.fixture
 def no_compute():
     def refuse(*args, **kwargs):

@@ -92,6 +92,7 @@ def write_project(folder, realizations=4, **changes):
         "channels": {name: {"freq_ghz": freq, "fwhm_arcmin": fwhm} for name, (freq, fwhm) in CHANNELS.items()},
         "maps": {split: f"maps/sky_{{channel}}_{split}.fits" for split in ("full", "hm1", "hm2")},
         "methods": ["nilc"],
+        "report": False,
     }
     if realizations:
         patterns = {kind: f"mc/{kind}_{{channel}}_{{realization}}.fits" for kind in ("cmb", "noise")}

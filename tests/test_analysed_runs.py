@@ -85,7 +85,7 @@ def test_a_run_makes_the_standard_products_and_every_analysis_as_python_does(tmp
 
 
 def test_analyses_give_the_same_without_storing_the_ensembles(tmp_path, client):
-    recipe = simulated(tmp_path, analyses=ANALYSES, rescale={"noise": 1.1})
+    recipe = simulated(tmp_path, analyses=ANALYSES, rescale={"noise": 1.1}, report=False)
     lean = recipe | {"store": str(tmp_path / "lean"), "output": {"store_ensembles": False, "resolutions": [4]}}
     for one in (recipe, lean):
         cubesep.run(one, quiet=True)

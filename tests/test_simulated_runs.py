@@ -14,7 +14,7 @@ pytestmark = pytest.mark.usefixtures("client")
 
 def simulated(tmp_path, simulate, **more):
     recipe = {"store": "store", "instrument": "wmap9", "simulate": {"nside": 16, "beam_scale": 10, **simulate}, **more}
-    (tmp_path / "job.yaml").write_text(yaml.safe_dump(recipe))
+    (tmp_path / "job.yaml").write_text(yaml.safe_dump(recipe | {"report": False}))
     return tmp_path / "job.yaml"
 
 
