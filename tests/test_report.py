@@ -26,7 +26,7 @@ from cubesep.report.contents import sections
 from cubesep.report.exhibits import Item
 from cubesep.report.page import _failed
 from cubesep.report.projection import pictures
-from tests.helpers import CHANNELS, high_latitude, null_skies
+from tests.helpers import CHANNELS, high_latitude, null_skies, small_inputs
 
 pytestmark = pytest.mark.usefixtures("client")
 ODD_CHANNELS = ["<script>alert(1)</script>", "../x", r"$\nothing{$", "_low"]
@@ -196,7 +196,7 @@ def items_of(**products):
 def test_products_with_no_figure_of_their_own_are_shown_in_their_units():
     skies, inside = sum(null_skies(2, 2)), high_latitude(16)
     cmb = cubesep.cmb_from_arrays(skies[0, 0], 640).compute()
-    y = cmb.assign(maps=(1e-8 * cmb["maps"]).where(xr.DataArray(inside, dims="cell"))).assign_attrs(unit="y")
+    y = cmb.assign(maps=(1e-8 * cmb["maps"]).where(xr.DataArray(inside, dims="cell"))).assign_attrs(unit="Compton y")
     by_channel = xr.Dataset(
         {"maps": (("channel", "stokes", "cell"), skies, {"unit": "K"})}, {"channel": ["a", "b"], "stokes": list("IQU")}
     )
@@ -204,24 +204,35 @@ def test_products_with_no_figure_of_their_own_are_shown_in_their_units():
         ("realization", "cell"),
         da.zeros((9, 3072)).map_blocks(pytest.fail, meta=np.zeros((0, 0))),
     )
-    weights = xr.DataArray([[0.4, 0.6]], {"field": ["T"], "channel": ["a", "b"]})
     items = items_of(
         tsz_nilc=y,
         gnilc_gnilc=by_channel,
         r_nilc=xr.Dataset({"r": 0.0123, "sigma": 0.004, "likelihood": ("grid", np.ones(5))}),
-        solution_ilc=weights.to_dataset(name="weights"),
-        solution_hilc=weights.expand_dims(ell=range(9)).to_dataset(name="weights"),
+        solution_hilc=cubesep.HILC().fit(small_inputs()["sky"]).dataset,
     )
     found = {heading: [one.make() for one in each] for heading, each in sections(items, cubesep.Cosmology()).items()}
-    (tsz, gnilc, r), (ilc, hilc) = found["Other products"], found["Methods"]
+    (tsz, gnilc, r), (hilc,) = found["Other products"], found["Methods"]
     assert tsz.axes[1].get_xlabel() == "I, Compton y" and tsz.axes[0].images[0].get_array().mask[200].all()
     assert tsz.axes[0].images[0].norm.vmax == pytest.approx(3e-8 * skies[0, 0, inside].std(), 0.15)
     assert (gnilc.axes[4].get_title(), gnilc.axes[10].get_xlabel()) == ("gnilc, channel b", "Q, K")
     assert r.to_dict() == {"nilc": {"r": "0.01230", "sigma": "0.004000"}}
-    assert [bar.get_height() for bar in ilc.axes[0].patches] == [0.4, 0.6]
-    assert hilc.axes[0].lines[1].get_ydata().tolist() == [0.6] * 7
+    np.testing.assert_allclose(np.nansum([line.get_ydata() for line in hilc.axes[0].lines[:4]], axis=0), 1, 1e-4)
     with pytest.raises(InputError, match="draw them apart"):
         cubesep.plot_maps({"cmb": cmb, "y": y})
+
+
+def test_each_output_of_a_method_and_its_bias_are_shown():
+    halves = cubesep.halves(cubesep.Simulation(nside=8, beam_scale=20).sky("wmap9")["V"].to_dataset()).compute()
+    other = halves.assign_attrs(target="foreground")
+    items = [Item(f"halves_{name}_gnilc", "halves", "gnilc", lambda: other) for name in ("K", "W")]
+    bins = {"field": ["T"], "ell_min": ("ell_bin", [2, 10]), "ell_max": ("ell_bin", [9, 19])}
+    bias = xr.Dataset({"response": (("field", "ell_bin"), [[0.9, 0.99]])}, bins)
+    items += items_of(halves_nilc=halves, bias_nilc=bias.assign(sigma=bias["response"] / 100))
+    found = sections(items, cubesep.Cosmology())
+    cmb, others, response = (one.make() for heading in ("CMB maps", "Methods") for one in found[heading])
+    assert cmb.axes[0].get_title().startswith("nilc, I")
+    assert [panel.get_title() for panel in others.axes[:6:3]] == ["foreground, K_gnilc", "foreground, W_gnilc"]
+    assert response.axes[0].containers[0].lines[0].get_xydata().tolist() == [[5.5, 0.9], [14.5, 0.99]]
 
 
 @pytest.mark.parametrize("value", [0.0, 7.0, np.nan])

@@ -7,6 +7,6 @@ _FIGURES = {
     "maps": ("channels", "differences", "level", "maps", "masks", "product"),
     "solutions": ("bands", "weights"),
     "spectra": ("half_spectra", "lensing_b", "parameters", "residuals", "spectra"),
-    "statistics": ("fnl", "mismatch", "n_point", "one_point", "one_point_components", "templates"),
+    "statistics": ("bias", "fnl", "mismatch", "n_point", "one_point", "one_point_components", "templates"),
 }
 FIGURE_HOMES = {f"plot_{name}": f"report.{module}" for module, names in _FIGURES.items() for name in names}

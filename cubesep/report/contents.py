@@ -12,7 +12,7 @@ from cubesep.report.exhibits import FIDUCIAL, Exhibit, Group, Item, figure_and_t
 from cubesep.theory.spectra import Cosmology
 
 # Inputs and working data, which the page only lists. So are lower resolutions of what it shows.
-_UNDRAWN = ("sky_component", "variance", "unlensed", "template", "correlated", "samples", "sources", "co")
+_UNDRAWN = ("sky_component", "variance", "unlensed", "template", "correlated", "samples", "sources")
 _LOWER_RESOLUTION = r"_n[0-9]+$"
 _OTHER = "Other products"
 _SECTIONS: dict[str, dict[str, Callable[[Group], Iterator[Exhibit]]]] = {
@@ -72,11 +72,12 @@ _SECTIONS: dict[str, dict[str, Callable[[Group], Iterator[Exhibit]]]] = {
     _OTHER: {},
     "Methods": {
         "solution": exhibits.of_solution,
+        "bias": exhibits.of_bias,
         "coefficients": exhibits.of_coefficients,
         "globals": exhibits.of_globals,
         "level": exhibits.of_level,
         "cleaned": partial(of_any, words="the cleaned channels"),
-        "foreground": partial(of_any, words="each channel less the CMB"),
+        "foreground": partial(of_any, words="the foregrounds in each channel"),
         "component": exhibits.of_components,
     },
     "Inputs": {"sky": exhibits.of_sky, FIDUCIAL: exhibits.of_sky},

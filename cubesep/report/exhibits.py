@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
@@ -57,7 +57,7 @@ class Group:
 
 
 def _short(item: Item) -> str:
-    return (item.label or item.name).removesuffix(f"_{FIDUCIAL}")
+    return item.name.removeprefix(f"{item.kind}_").removesuffix(f"_{FIDUCIAL}")
 
 
 def _exhibit(
@@ -91,9 +91,11 @@ def of_halves(group: Group) -> Iterator[Exhibit]:
         label: one.isel(pair=0).rename(half_difference="maps").drop_vars("half_sum")
         for label, one in group.by_label.items()
     }
-    for alike in _by_unit(cubes):
-        pairs = " or ".join(sorted({"({0}1 − {0}2) / 2".format(one["pair"].item()) for one in alike.values()}))
-        yield _exhibit(f"The noise, as the half-difference {pairs}.", maps.plot_maps, alike)
+    pairs = " or ".join(sorted({"({0}1 − {0}2) / 2".format(one["pair"].item()) for one in cubes.values()}))
+    if cmbs := {label: one for label, one in cubes.items() if one.attrs.get("target", "cmb") == "cmb"}:
+        yield _exhibit(f"The noise, as the half-difference {pairs}.", maps.plot_maps, cmbs)
+    if others := {f"{one.attrs['target']}, {label}": one for label, one in cubes.items() if label not in cmbs}:
+        yield _exhibit(f"The noise of the other components, as {pairs}.", maps.plot_product, others)
 
 
 def of_given_masks(group: Group) -> Iterator[Exhibit]:
@@ -158,6 +160,11 @@ def of_components(group: Group) -> Iterator[Exhibit]:
             yield _exhibit(f"{label}: what is left of each known component.", maps.plot_product, own)
 
 
+def of_bias(group: Group) -> Iterator[Exhibit]:
+    caption = "The response to the CMB when the method is fitted again to each realization. Frozen weights have 1."
+    yield _exhibit(caption, statistics.plot_bias, group.by_label)
+
+
 def of_spectra(group: Group) -> Iterator[Exhibit]:
     noisy = [label for label, one in group.by_label.items() if one.attrs.get("noise") == "included"]
     caption = "Band powers, and their differences from the fiducial model (Fig. 14)."
@@ -201,11 +208,11 @@ def figure_and_table(
 
 def of_any(group: Group, words: str = "") -> Iterator[Exhibit]:
     """A kind with no figure of its own: its maps, and its scalars."""
-    words, one_each = words or group.kind, len(group.by_label) == len(group.items)
+    words, one_each = words or group.kind, len({item.label for item in group.items}) == len(group.items)
     datasets = group.by_label if one_each else group.by_name
-    if one_each and all(map(_is_one_sky, datasets.values())):
-        for cubes in _by_unit(datasets):
-            yield _exhibit(f"{words}, in {_frame(cubes)}; grey where masked or unobserved.", maps.plot_maps, cubes)
+    if one_each and _are_alike(datasets):
+        caption = f"{words}, in {_frame(datasets)}; grey where masked or unobserved."
+        yield _exhibit(caption, maps.plot_maps, datasets)
     else:
         galleries: dict[str, dict[str, xr.Dataset]] = {}
         for item, (name, dataset) in zip(group.items, datasets.items(), strict=True):
@@ -217,16 +224,11 @@ def of_any(group: Group, words: str = "") -> Iterator[Exhibit]:
         yield _exhibit(f"{words}: the values.", tables.scalars, listed)
 
 
-def _is_one_sky(cube: xr.Dataset) -> bool:
-    return "maps" in cube and set(cube["maps"].dims) <= {"split", "stokes", "field", "cell"}
-
-
-def _by_unit(cubes: Datasets) -> Iterable[Datasets]:
-    """Only maps in one unit can share a colour scale."""
-    groups: dict[str, dict[str, xr.Dataset]] = {}
-    for label, cube in cubes.items():
-        groups.setdefault(unit_of(cube, "maps"), {})[label] = cube
-    return groups.values()
+def _are_alike(cubes: Datasets) -> bool:
+    """Whether each is one sky, in one unit, so that all can share a colour scale."""
+    dims = {"split", "stokes", "field", "cell"}
+    skies = all("maps" in cube and set(cube["maps"].dims) <= dims for cube in cubes.values())
+    return skies and len({unit_of(cube, "maps") for cube in cubes.values()}) == 1
 
 
 def _among(results: Datasets) -> str:

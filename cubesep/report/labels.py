@@ -22,7 +22,7 @@ PARAMETER_NAMES = {
     "clamp": "10⁹ A_s exp(−2τ)",
     "residual": "residual foreground",
 }
-_UNIT_NAMES = {UNIT: "µK", "y": "Compton y", "1": ""}
+_UNIT_NAMES = {UNIT: "µK", "1": ""}
 
 
 def by_label(results: Results, who: str, *needed: str) -> dict[str, xr.Dataset]:

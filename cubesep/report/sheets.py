@@ -58,7 +58,9 @@ def fluctuation_scale(images: Sequence[np.ndarray]) -> Scale:
     seen = [_seen([image]) for image in images if np.isfinite(image).any()] or [np.zeros(1)]
     if all(_has_bright_parts(one, 25) for one in seen):
         return emission_scale(images)
-    return _linear(np.median([one.mean() for one in seen]), _SIGMAS * np.median([one.std() for one in seen]))
+    # Residuals in the plane can make the standard deviation many times that of the rest of the sky.
+    sigmas = [min(one.std(), np.ptp(np.percentile(one, [16, 84])) or np.inf) for one in seen]
+    return _linear(np.median([one.mean() for one in seen]), _SIGMAS * np.median(sigmas))
 
 
 def emission_scale(images: Sequence[np.ndarray]) -> Scale:

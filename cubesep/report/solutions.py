@@ -10,33 +10,27 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 
 from cubesep.errors import InputError
-from cubesep.report.drawing import categories, grid, guide, literal, with_legend
+from cubesep.report.drawing import grid, guide, literal, with_legend
 
 _WINDOWS = {"window": "band", "level_window": "level"}
 _ELL = "multipole ℓ"
 
 
 def weights_of(dataset: xr.Dataset) -> xr.DataArray | None:
-    """A solution's lazy weights (field, channel), with one more dimension if they vary in ℓ; None if it has none."""
+    """A solution's lazy weights by field, channel, and band or ℓ; None if it has none of that form."""
     if "mean_weight" in dataset:
-        return dataset["mean_weight"].where(dataset.get("used", True))
+        return dataset["mean_weight"].where(dataset["used"])
     if "combination" in dataset:
         weights = dataset["combination"].rename(mask_field="field", cleaned="channel")
     elif "input_field" in dataset.dims:
         weights = dataset["weights"].sel(input_field=dataset["field"])
-    elif "weights" in dataset and "cell" not in dataset["weights"].dims:
-        weights = (
-            dataset["weights"] if "field" in dataset["weights"].dims else dataset["weights"].expand_dims(field=["T"])
-        )
     else:
         return None
-    if "channel" not in weights.dims or weights.ndim > 3:
-        return None
-    return weights.where(weights != 0).isel(ell=slice(2, None), missing_dims="ignore")
+    return weights.where(weights != 0).isel(ell=slice(2, None))
 
 
 def plot_weights(solution: Any) -> Figure:
-    """Each channel's weight in each field: NILC's mean in each band (Fig. 24), or SMICA's at each ℓ (Fig. 27).
+    """Each channel's weight in each field: NILC's mean in each band (Fig. 24), or the others' at each ℓ (Fig. 27).
 
     SEVEM's are those of its cleaned channels.
     """
@@ -46,21 +40,16 @@ def plot_weights(solution: Any) -> Figure:
     weights = weights.compute().transpose("field", "channel", ...)
     figure, panels = grid(weights.sizes["field"], 1, (8, 2.2), sharex=True)
     colours = colormaps["turbo"](np.linspace(0.05, 0.95, weights.sizes["channel"]))
-    along = str(weights.dims[2]) if weights.ndim > 2 else None
+    by_band = "band" in weights.dims
     for panel, field in zip(panels, weights, strict=True):
-        if along is None:
-            panel.bar(range(field.size), field, color=colours)
-        for colour, channel in zip(colours, field if along else (), strict=False):
-            style = {"color": colour, "marker": "o" * (along == "band"), "markersize": 4}
-            panel.plot(field[along], channel, label=literal(channel["channel"].item()), **style)
+        for colour, channel in zip(colours, field, strict=True):
+            name = literal(channel["channel"].item())
+            panel.plot(field[field.dims[1]], channel, color=colour, marker="o" * by_band, markersize=4, label=name)
         guide(panel)
-        panel.set_ylabel(f"{'mean ' * (weights.name == 'mean_weight')}weight, {field['field'].item()}")
-    panels[-1].set_xlabel(_ELL if along == "ell" else along or "channel")
-    if along is None:
-        categories(panels[-1], weights["channel"].values.tolist())
-    elif "ell_peak" in weights.coords:
-        panels[-1].set_xticks(weights[along], weights["ell_peak"].values)
-        panels[-1].set_xlabel("peak multipole ℓ of the band")
+        panel.set_ylabel(f"{'mean ' * by_band}weight, {field['field'].item()}")
+    if by_band:
+        panels[-1].set_xticks(weights["band"], weights["ell_peak"].values)
+    panels[-1].set_xlabel("peak multipole ℓ of the band" if by_band else _ELL)
     return with_legend(figure, "cleaned channel" if "combination" in dataset else "channel")
 
 

@@ -119,15 +119,26 @@ def plot_fnl(results: Results) -> Figure:
     return _by_category(computed(results, "plot_fnl", "fnl", "sigma"), "shape", "fields", "fnl", "f_NL")
 
 
-def plot_mismatch(results: Results) -> Figure:
-    """The amplitude of the data's noise over that of the ensemble's, in each field and bin."""
-    results = computed(results, "plot_mismatch", "noise_factor_by_ell", "noise_sigma_by_ell")
-    fields, style, shift = all_of(results, "field"), styles(results), shifts(list(results), 0.4)
+def _ratios(results: dict[str, xr.Dataset], value: str, sigma: str, ylabel: str) -> Figure:
+    """A panel for each field, with a ratio in bins of ℓ that should be 1."""
+    fields, style, shift = all_of(results, "field"), styles(results), shifts(list(results), 0.3)
     figure, panels = grid(len(fields), 3, (3.9, 2.8))
     for panel, field in zip(panels, fields, strict=True):
         for label, one in holding(results, field=field).items():
-            ell = one["ell"] + shift[label] * (one["ell_max"] - one["ell_min"])
-            panel.errorbar(ell, one["noise_factor_by_ell"], one["noise_sigma_by_ell"], **as_points(style[label]))
+            ell = one["ell_min"] + (0.5 + shift[label]) * (one["ell_max"] - one["ell_min"])
+            panel.errorbar(ell, one[value], one[sigma], **as_points(style[label]))
         guide(panel, 1)
-        panel.set(xlabel="multipole ℓ", ylabel=f"{field} noise amplitude, data / ensemble")
+        panel.set(xlabel="multipole ℓ", ylabel=ylabel.format(field), xlim=(0, None))
+        panel.ticklabel_format(useOffset=False)
     return with_legend(figure)
+
+
+def plot_mismatch(results: Results) -> Figure:
+    """The amplitude of the data's noise over that of the ensemble's, in each field and bin."""
+    names = ("noise_factor_by_ell", "noise_sigma_by_ell")
+    return _ratios(computed(results, "plot_mismatch", *names), *names, "{} noise, data / ensemble")
+
+
+def plot_bias(results: Results) -> Figure:
+    """The response to the CMB of a method that is fitted again to each realization, in each field and bin."""
+    return _ratios(computed(results, "plot_bias", "response", "sigma"), "response", "sigma", "response in {}")
