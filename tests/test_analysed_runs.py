@@ -75,7 +75,8 @@ def test_a_run_makes_the_standard_products_and_every_analysis_as_python_does(tmp
 
     old = {"store": str(tmp_path / "store"), "product": "job/cmb_plain"}
     cubesep.run(
-        simulated(tmp_path, output={"high_pass": [3, 6]}, external={"old": old}, analyses=["comparison", "one_point"]),
+        simulated(tmp_path, output={"high_pass": [3, 6]}, external={"old": old}, analyses=["comparison", "one_point"])
+        | {"report": False},
         quiet=True,
     )
     against = cubesep.open_catalog(tmp_path / "store")["comparison"].read()
