@@ -40,7 +40,7 @@ def write_report(plan: Plan, reporter: Reporter) -> None:
 
 
 def _is_recorded(plan: Plan, run: Run) -> bool:
-    recorded = {name: entry.parts[0].partition("/")[0] for name, entry in run.products.items()}
+    recorded = {name: entry.key for name, entry in run.products.items()}
     return recorded == {product.name: product.key for product in plan.products}
 
 
