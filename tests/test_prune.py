@@ -27,7 +27,7 @@ def folder(tmp_path):
 def run(store, seed=1, count=0, realizations=None, **changes):
     """One channel and its two ensembles: the fewest products that show each rule."""
     simulate = {"nside": 2, "foregrounds": [], "splits": [], "polarization": False, "seed": seed, "realizations": count}
-    recipe = {"store": store, "instrument": "wmap9", "use": ["V"], "simulate": simulate, **changes}
+    recipe = {"store": store, "instrument": "wmap9", "use": ["V"], "simulate": simulate, "report": False, **changes}
     return cubesep.run(recipe, realizations=realizations, quiet=True)
 
 

@@ -211,7 +211,7 @@ def test_products_with_no_figure_of_their_own_are_shown_in_their_units():
         solution_hilc=cubesep.HILC().fit(small_inputs()["sky"]).dataset,
     )
     found = {heading: [one.make() for one in each] for heading, each in sections(items, cubesep.Cosmology()).items()}
-    (tsz, gnilc, r), (hilc,) = found["Other products"], found["Methods"]
+    (tsz, gnilc), (r,), (hilc,) = (found[name] for name in ("Other products", "Tensor modes", "Methods"))
     assert tsz.axes[1].get_xlabel() == "I, Compton y" and tsz.axes[0].images[0].get_array().mask[200].all()
     assert tsz.axes[0].images[0].norm.vmax == pytest.approx(3e-8 * skies[0, 0, inside].std(), 0.15)
     assert (gnilc.axes[4].get_title(), gnilc.axes[10].get_xlabel()) == ("gnilc, channel b", "Q, K")

@@ -20,7 +20,7 @@ JOB = {"methods": ["nilc"], "analyses": ["one_point"]}
 
 
 def run(store, realizations=None, **recipe):
-    cubesep.run({"store": str(store), **recipe}, realizations=realizations, quiet=True)
+    cubesep.run({"store": str(store), "report": False, **recipe}, realizations=realizations, quiet=True)
     return cubesep.open_catalog(store)
 
 

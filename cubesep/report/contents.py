@@ -69,6 +69,7 @@ _SECTIONS: dict[str, dict[str, Callable[[Group], Iterator[Exhibit]]]] = {
         "potential": partial(of_any, words="The lensing potential, unfiltered"),
         "b_template": partial(of_any, words="The template of the lensing B modes"),
     },
+    "Tensor modes": {"r": partial(of_any, words="The tensor-to-scalar ratio")},
     _OTHER: {},
     "Methods": {
         "solution": exhibits.of_solution,
