@@ -5,7 +5,7 @@ NAMASTER_PYTHON ?= .tools/namaster/bin/python
 PINNED := .tools/pinned
 WITH_TOOLS := PATH="$(CURDIR)/.tools/seaweedfs/bin:$(CURDIR)/.tools/checkers/bin:$$PATH"
 
-.PHONY: demo test lint validation integration install-check deploy-check stack pins benchmarks
+.PHONY: demo test lint validation integration notebooks install-check deploy-check stack pins benchmarks
 
 demo: $(VENV)/.core
 	$(BIN)/cubesep demo
@@ -25,6 +25,9 @@ validation: $(VENV)/.test $(NAMASTER_PYTHON)
 integration: $(VENV)/.test .tools/seaweedfs/bin/weed
 	$(WITH_TOOLS) OMP_NUM_THREADS=1 $(BIN)/pytest -m seaweedfs
 
+notebooks: $(VENV)/.test $(VENV)/.notebooks
+	PATH="$(abspath $(BIN)):$$PATH" OMP_NUM_THREADS=1 $(BIN)/pytest -m notebooks tests/test_notebooks.py
+
 stack: $(PINNED)/.installed .tools/seaweedfs/bin/weed
 	$(WITH_TOOLS) $(PINNED)/bin/python deploy/stack.py $(STACK_OPTIONS)
 
@@ -40,7 +43,7 @@ pins: | $(BIN)/pip
 install-check:
 	PYTHON=$(PYTHON) bash scripts/install_check.sh
 
-benchmarks: $(VENV)/.peers $(NAMASTER_PYTHON)
+benchmarks: $(VENV)/.test $(VENV)/.peers $(NAMASTER_PYTHON)
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.accuracy
 	$(BIN)/python -m benchmarks.constrained
@@ -54,6 +57,8 @@ benchmarks: $(VENV)/.peers $(NAMASTER_PYTHON)
 	$(BIN)/python -m benchmarks.fnl
 	$(BIN)/python -m benchmarks.lensing
 	$(BIN)/python -m benchmarks.tensor
+	$(BIN)/python -m benchmarks.report
+	$(BIN)/python -m benchmarks.realization
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -72,7 +72,8 @@ def bare_transforms(solution, maps=None):
     for band, window in enumerate(solution["window"].values) if attrs["method"] == "nilc" else ():
         grid, lmax = grid_for(window, solution.dataset.sizes["theta"]), band_limit(window)
         for count in solution["used"].values[:, band].sum(axis=1):
-            grid.analyse([grid.synthesize(alm[:1, : alm_size(lmax)]) for _ in range(count)][0][0], lmax)
+            needlets = [grid.synthesize(alm[:1, : alm_size(lmax)]) for _ in range(count)]
+            grid.analyse(needlets[0][0], lmax)
     for level in levels_of(solution.dataset) if attrs["method"] == "commander" else ():
         level_maps = [synthesize(alm[level.rows, : alm_size(level.lmax)], level.nside) for _ in level.channels]
         analyse(level_maps[0], np.flatnonzero(level.window)[-1])

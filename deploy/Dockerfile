@@ -10,7 +10,9 @@ COPY cubesep /opt/cubesep/source/cubesep
 RUN pip install --no-cache-dir --no-deps /opt/cubesep/source && pip check
 
 COPY deploy/tls.yaml deploy/array-job.sh /opt/cubesep/
-RUN useradd --uid 1000 --create-home cubesep && install --directory --owner cubesep /home/cubesep/work
+COPY notebooks /opt/cubesep/notebooks
+RUN useradd --uid 1000 --create-home cubesep && mkdir /home/cubesep/work \
+    && cp --recursive /opt/cubesep/notebooks /home/cubesep/work/examples && chown --recursive cubesep /home/cubesep/work
 USER 1000
 WORKDIR /home/cubesep/work
 CMD ["cubesep", "--help"]

@@ -6,6 +6,7 @@ x-environment: &environment
   AWS_ENDPOINT_URL: http://s3:8333
   AWS_DEFAULT_REGION: us-east-1
   AWS_EC2_METADATA_DISABLED: "true"
+  CUBESEP_STORE: s3://cubesep
   DASK_CONFIG: /opt/cubesep/tls.yaml
   DASK_SCHEDULER_ADDRESS: tls://scheduler:8786
 
@@ -62,7 +63,6 @@ services:
       - ./.secrets/tls:/run/tls:ro
       - ${DATA:-./data}:/data:ro
       - work:/home/cubesep/work
-      - ../notebooks:/home/cubesep/work/examples:ro
     depends_on: [scheduler]
 
 volumes:

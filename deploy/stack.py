@@ -121,6 +121,7 @@ class Stack:
         options = f"--no-browser --ip {LOOPBACK} --port {self.ports['jupyter']} --port-retries 0"
         options += " --allow-root" * (os.geteuid() == 0)
         settings = self.dask_settings | self.s3_settings | self._secrets("jupyter.env")
+        settings["CUBESEP_STORE"] = f"s3://{BUCKET}"
         self._start("jupyter", _python(f"jupyterlab {options}"), settings)
 
 

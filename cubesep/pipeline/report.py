@@ -69,7 +69,7 @@ def _opened(plan: Plan, product: Product) -> xr.Dataset:
     (part,) = plan.store.parts(plan.entry(product).parts)
     blocks = {
         name: [1] * (len(shape) - 1) + [min(shape[-1], _CELLS_PER_READ)]
-        if product.preview[name].dims[-1] == "cell"
+        if product.preview[name].dims[-1:] == ("cell",)
         else shape
         for name, shape in part.blocks.items()
     }
