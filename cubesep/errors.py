@@ -5,6 +5,8 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterable
 
+NOTHING_TO_FIT = "there is no observed sky to fit: keep more in `fit_mask` or, on a footprint, lower `margin_arcmin`"
+
 
 class CubesepError(Exception):
     """A fault outside cubesep. The message names the cause and the fix."""

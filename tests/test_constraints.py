@@ -127,6 +127,10 @@ def test_a_moment_by_name_is_taken_around_its_laws_parameters():
     named = HILC(deproject=[{"law": "synchrotron", "index": -2.7}, "synchrotron_index"]).fit(sky(), compute=False)
     counted = HILC(deproject={"law": "synchrotron", "index": -2.7, "moments": 1}).fit(sky(), compute=False)
     np.testing.assert_array_equal(named["law_response"], counted["law_response"])
+    kept = HILC(component={"law": "synchrotron", "index": -2.7}, deproject="synchrotron_index").fit(
+        sky(), compute=False
+    )
+    np.testing.assert_array_equal(kept["law_response"], counted["law_response"][:, 1:])
 
 
 @pytest.mark.parametrize(
@@ -168,6 +172,7 @@ def test_constraints_hold_only_where_they_are_asked_for(method, where):
         (NILC, {"deproject": {"law": "tsz", "moments": 1}}, "tsz has no moments"),
         (NILC, {"component": {"law": "synchrotron", "temperature": 20}}, "synchrotron has no temperature"),
         (NILC, {"component": {"values": {"030": 1}}}, "lack channel 044"),
+        (NILC, {"component": "tsz", "deproject": {"law": "cmb", "fields": "B"}}, "cmb would hold in no band of T"),
         (NILC, {"cross_splits": "yr"}, "needs yr1 and yr2"),
         (NILC, {"needlet_base": 1.5}, "add `needlets: mexican`"),
     ],

@@ -48,6 +48,7 @@ def test_each_channels_foregrounds_come_back_with_far_less_cmb_and_noise():
         assert rms(error[0, kept]) < 0.15 * rms(nuisance[0, kept])
         # Akaike's criterion drops what has under 3.5 times the nuisance's variance, as much of Q and U has.
         assert rms(error[1:, kept]) < (1 if name == "100" else 3.5**0.5) * rms(nuisance[1:, kept])
+    assert cubesep.halves(outputs["353"]).attrs["channel"] == "353"
     assert outputs["857"].sizes["stokes"] == 1
     dimension = solution["dimension"].sel(field="T", band=0).values
     assert dimension[15:17].mean() > dimension[:3].mean()  # the plane is the most complex

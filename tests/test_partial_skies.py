@@ -74,6 +74,8 @@ def test_the_margin_follows_edges_and_not_tiny_holes():
     core = core_of(footprint, 240)
     assert not core[~cap(128, (0, 60), 26.5)].any()
     assert np.count_nonzero(~core[cap(128, (0, 60), 24)]) == 1
+    riddled = footprint & (np.random.default_rng(0).random(footprint.size) > 0.03)
+    assert core_of(riddled, 110).sum() > 0.96 * core_of(footprint, 110).sum()
 
 
 @pytest.mark.parametrize(
@@ -166,29 +168,54 @@ def test_noise_that_is_measured_on_a_footprint_has_the_level_of_the_footprint(sp
         one.changed(depth_uk_arcmin=None, pol_depth_uk_arcmin=None) for one in simulation.observing("planck2015")
     ]
     footprint, true = cap(64, (0, 90), 55), simulation.component("noise", "planck2015")
-    sky = cut(simulation.sky("planck2015").compute(), channels, {"all": footprint})
+    sky = cut(simulation.sky("planck2015").compute(), channels, {"all": cap(64, (0, 90), 65), "353": footprint})
     drawn = cubesep.Simulation(realizations=1).monte_carlo("noise", sky)
 
     def level(maps):
         return rms(synthesize(analyse(maps * footprint, 100), 64))
 
-    for name in ("070", "143"):
+    for name in ("070", "143", "353"):
         assert level(drawn[name]["maps"].values[0, 0]) == pytest.approx(level(true[name]["maps"].values[0]), rel=0.15)
 
 
 def test_a_run_on_footprint_files_gives_finite_statistics_and_refits(tmp_path):
     footprint, changes = cap(16, (0, 90), 80), {"monte_carlo": None, "methods": {"nilc": {"refit": True}}}
     simulate = {"realizations": 4, "fiducial": True}
-    recipe = write_project(tmp_path, simulate=simulate, analyses=["one_point", "spectra"], **changes)
+    recipe = write_project(
+        tmp_path, simulate=simulate, analyses=["one_point", "spectra"], output={"resolutions": [8]}, **changes
+    )
     for name, cube in small_inputs()["sky"].children.items():
         for split, maps in zip(cube["split"].values, cube["maps"].values, strict=True):
             write_map(tmp_path / f"maps/sky_{name}_{split}.fits", np.where(footprint, maps, hp.UNSEEN), COORDSYS="G")
     cubesep.run(recipe, workers=1, quiet=True)
     catalog = cubesep.open_catalog(tmp_path / "store")
-    for name in ("cmb_nilc", "mc_cmb_nilc", "mc_noise_nilc"):
+    for name in ("cmb_nilc", "mc_cmb_nilc", "mc_noise_nilc", "cmb_nilc_fiducial", "mc_refit_nilc_fiducial"):
         np.testing.assert_array_equal(
             catalog[name].read()["maps"].values.reshape(-1, footprint.size).any(axis=0), footprint
         )
+    assert not catalog["mc_cmb_n8_nilc"].read()["maps"].values[..., ~cap(8, (0, 90), 85)].any()
     assert np.isfinite(catalog["one_point_nilc"].read()["value"]).all()
     assert np.isfinite(catalog["spectra_nilc"].read()["dl"]).all()
     assert np.abs(catalog["bias_nilc_fiducial"].read()["response"].sel(field="T") - 1).max() < 0.05
+
+
+def test_the_option_footprint_cuts_a_whole_sky_and_lower_resolutions_keep_e_out_of_b():
+    simulation, footprint = cubesep.Simulation(nside=32, beam_scale=8, seed=8), cap(32, (0, 90), 50)
+    solution = HILC(footprint=footprint, fwhm_arcmin=240).fit(simulation.sky("simons_observatory"))
+    cleaned = solution.apply(simulation.monte_carlo("cmb", "simons_observatory", [0])).compute()
+    lower, modes = cubesep.downgrade(cleaned, 32, 400), cubesep.eb_maps(cleaned, 32, 400)
+    true, deep = draw_cmb(8, 0, lower["transfer"].values), cap(32, (0, 90), 42)
+    assert rms((lower["maps"].values[0] - synthesize(true, 32))[1:, deep]) < 0.02 * rms(synthesize(true, 32)[1:])
+    assert rms((modes["maps"].values[0, 1] - synthesize(true[2:], 32)[0])[deep]) < 0.05 * rms(synthesize(true[1:2], 32))
+    assert not any(one["maps"].values[..., ~footprint].any() for one in (cleaned, lower, modes))
+
+
+def test_the_methods_own_products_hold_no_sky_outside_and_no_dipole_of_the_cmb():
+    (_, sky), footprint = planck_sky(), cap(32, (0, 90), 50)
+    level = Commander(footprint=footprint, polarization=False).fit(sky).product("level_t1", sky)
+    assert not level["cmb"].values[0, ~cap(level.attrs["nside"], (0, 90), 55)].any()
+    whole, part = (
+        SMICA(footprint=one, polarization=False).fit(sky).product("foreground_070", sky) for one in (None, footprint)
+    )
+    deep = cap(32, (0, 90), 35)
+    assert rms(part["maps"].values[0, deep]) < 1.5 * rms(whole["maps"].values[0, deep])

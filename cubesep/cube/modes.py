@@ -8,11 +8,11 @@ import xarray as xr
 from cubesep.cube.lazy import as_lazy, map_rows, shared_value, task
 from cubesep.cube.masks import own_masks
 from cubesep.cube.resolution import downgrade_of, downgraded
-from cubesep.cube.schema import on_healpix, validate
+from cubesep.cube.schema import as_cube, on_healpix, validate
 from cubesep.errors import InputError
 from cubesep.sphere.constrained import constrained_fill, wiener_filter, with_measured_noise
 from cubesep.sphere.downgrade import Downgrade
-from cubesep.sphere.footprint import has_data
+from cubesep.sphere.footprint import cut, has_data, own_footprints
 from cubesep.sphere.healpix import analyse, npix_of, nside_of, synthesize
 from cubesep.sphere.masks import check_enough_sky
 from cubesep.theory.spectra import Cosmology, fiducial_spectra
@@ -36,7 +36,7 @@ def eb_maps(
     Commander's and SEVEM's skies, whose residuals in the plane would spread, and never for an ensemble.
     Any map that is zero outside a footprint is first continued by its Wiener filter, which keeps E out of B.
     """
-    validate(cube, "the cube", any_unit=True)
+    validate(cube := as_cube(cube), "the cube", any_unit=True)
     if cube.sizes["stokes"] < 3:
         raise InputError("E and B maps need Q and U, but these maps hold only I")
     if fill and "mask" not in cube:
@@ -52,11 +52,12 @@ def eb_maps(
             maps.shape[-2:],
             np.float32,
             maps,
+            as_lazy(cube["maps"]),
             task(check_enough_sky, own_masks(cube, 3)),
             signal=signal,
             seed=seed,
         )
-    scalars = map_rows(_scalars, (2, npix_of(step.nside)), np.float32, maps, shared_value(step))
+    scalars = map_rows(_scalars, (2, npix_of(step.nside)), np.float32, maps, as_lazy(cube["maps"]), shared_value(step))
     result = downgraded(cube, step).drop_dims("stokes").isel(field=slice(1, 3))
     result["maps"] = ((*cube["maps"].dims[:-2], "field", "cell"), scalars, dict(cube["maps"].attrs))
     return on_healpix(result, cube.attrs["frame"])
@@ -76,13 +77,15 @@ def _continued(maps: np.ndarray, *, signal: np.ndarray) -> np.ndarray:
     return result
 
 
-def _filled(maps: np.ndarray, masks: np.ndarray, *, signal: np.ndarray, seed: int) -> np.ndarray:
-    filled = np.empty_like(maps)
+def _filled(maps: np.ndarray, as_given: np.ndarray, masks: np.ndarray, *, signal: np.ndarray, seed: int) -> np.ndarray:
+    filled, footprint = np.empty_like(maps), own_footprints(as_given)[1]
+    kept = masks[1] if footprint is None else masks[1] | ~footprint  # the outside is continued already
     for index in np.ndindex(maps.shape[:-2]):
         spectrum = with_measured_noise(maps[index], masks[1], signal)
-        filled[index] = constrained_fill(maps[index], masks[1], spectrum, np.random.default_rng(seed))[0]
+        filled[index] = constrained_fill(maps[index], kept, spectrum, np.random.default_rng(seed))[0]
     return filled
 
 
-def _scalars(maps: np.ndarray, step: Downgrade) -> np.ndarray:
-    return synthesize(step.harmonics(analyse(maps, step.lmax))[..., None, :], step.nside)[..., 0, :]
+def _scalars(maps: np.ndarray, as_given: np.ndarray, step: Downgrade) -> np.ndarray:
+    scalars = synthesize(step.harmonics(analyse(maps, step.lmax))[..., None, :], step.nside)[..., 0, :]
+    return cut(scalars, own_footprints(as_given)[1:])

@@ -10,11 +10,12 @@ import xarray as xr
 
 from cubesep.cube.lazy import as_lazy, map_rows, shared_value, task
 from cubesep.cube.masks import own_masks, with_masks
-from cubesep.cube.schema import common_frame, leading_labels, map_cube, validate
+from cubesep.cube.schema import as_cube, common_frame, leading_labels, map_cube, validate
 from cubesep.errors import InputError
 from cubesep.options import MAX_NSIDE
 from cubesep.sphere import windows
 from cubesep.sphere.downgrade import Downgrade
+from cubesep.sphere.footprint import cached_extender, cut, extend_all, own_footprints
 from cubesep.sphere.healpix import npix_of
 from cubesep.sphere.windows import gaussian_transfer, pixel_window, ratio, sigma_radians
 
@@ -56,6 +57,8 @@ def downgrade_of(
     if (nside, fwhm) != (native, own):
         lmax = min(3 * nside, transfer.shape[1]) - 1
         transfer = gaussian_transfer(fwhm, nside, lmax)[: len(transfer)] * filter_of(cube)[:, : lmax + 1]
+        if cube.attrs.get("target") == "foreground":  # it fades out with its last band
+            transfer = np.minimum(transfer, cube["transfer"].values[:, : lmax + 1])
     if len(high_pass):
         if len(high_pass) != 2 or not 0 <= high_pass[0] < high_pass[1] < transfer.shape[1]:
             raise InputError(f"{who}: high_pass must be two rising multipoles up to {transfer.shape[1] - 1}")
@@ -70,21 +73,26 @@ def downgrade(
 
     The beam is 10,240′ / Nside by default, or the cube's own if that is wider. `high_pass` is Eq. 2, on E and B.
     """
-    validate(cube, "the cube", any_unit=True)
+    validate(cube := as_cube(cube), "the cube", any_unit=True)
     return downgraded(cube, downgrade_of(cube, nside, fwhm_arcmin, high_pass))
 
 
 def downgraded(cube: xr.Dataset, step: Downgrade) -> xr.Dataset:
     shared, cells, stokes = shared_value(step), npix_of(step.nside), cube.sizes["stokes"]
-    maps = map_rows(_downgraded_maps, (stokes, cells), np.float32, as_lazy(cube["maps"]), shared)
+    maps = map_rows(
+        _downgraded_maps, (stokes, cells), np.float32, as_lazy(cube["maps"]), shared, is_cleaned="method" in cube.attrs
+    )
     attrs = {name: cube.attrs[name] for name in _KEPT_ATTRS if name in cube.attrs}
     attrs |= {"fwhm_arcmin": step.fwhm_arcmin, "lmax": step.lmax}
     result = map_cube(maps, leading_labels(cube), step.transfer, cube.attrs["frame"], **attrs)
     return with_masks(result, task(Downgrade.masks, shared, own_masks(cube, stokes))) if "mask" in cube else result
 
 
-def _downgraded_maps(maps: np.ndarray, step: Downgrade) -> np.ndarray:
-    result = step.maps(maps)
+def _downgraded_maps(maps: np.ndarray, step: Downgrade, *, is_cleaned: bool) -> np.ndarray:
+    """A cleaned map's zeros are a footprint, whose edge must not be smoothed. A template's may be an empty sky."""
+    footprints = own_footprints(maps) if is_cleaned and step.changes_maps else []
+    extenders = [None if one is None else cached_extender(one) for one in footprints]
+    result = cut(step.maps(extend_all(maps, extenders)), footprints)
     if step.changes_maps and not np.isfinite(result[..., 0]).all():
         raise InputError("a map with a large unobserved area cannot change its resolution: fill it, and give a mask")
     return result

@@ -118,6 +118,13 @@ def channels_of(tree: xr.DataTree) -> dict[str, xr.Dataset]:
     return cubes
 
 
+def as_cube(cube: xr.Dataset | xr.DataTree) -> xr.Dataset:
+    """One cube, also if it is a node of a tree."""
+    if isinstance(cube, xr.DataTree) and cube.children:
+        raise InputError(f"this needs one cube, not a tree of them: pick one of {', '.join(cube.children)}")
+    return cube.to_dataset() if isinstance(cube, xr.DataTree) else cube
+
+
 def validate(cube: xr.Dataset, source: str, *, any_unit: bool = False) -> None:
     if "maps" not in cube or "transfer" not in cube.coords or cube["maps"].dims[-2:] != ("stokes", "cell"):
         raise InputError(f"{source} is not a map cube: it needs `transfer`, and `maps` (..., stokes, cell)")

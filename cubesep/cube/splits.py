@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import xarray as xr
 
-from cubesep.cube.schema import PAIRS, labels, split_maps, validate
+from cubesep.cube.schema import PAIRS, as_cube, labels, split_maps, validate
 from cubesep.errors import InputError
 
 
@@ -34,7 +34,7 @@ def half_difference(cube: xr.Dataset, pair: str) -> xr.DataArray:
 
 def halves(cube: xr.Dataset) -> xr.Dataset:
     """`half_sum` and `half_difference` (pair, ..., stokes, cell) of each pair of splits in a cube."""
-    validate(cube, "the cube", any_unit=True)
+    validate(cube := as_cube(cube), "the cube", any_unit=True)
     pairs = pairs_of(cube)
     if not pairs:
         raise InputError("half-sums and half-differences need a pair of splits, such as hm1 and hm2")

@@ -12,7 +12,7 @@ import numpy as np
 import xarray as xr
 from astropy.io import fits
 
-from cubesep.cube.schema import UNIT, split_maps, validate
+from cubesep.cube.schema import UNIT, as_cube, split_maps, validate
 from cubesep.errors import InputError, unknown_name
 from cubesep.location import as_location
 from cubesep.sphere.healpix import ring_to_nested
@@ -30,7 +30,7 @@ def export_fits(
 
     `split` is "full" by default; for half-sums and half-differences it is "hmhs", "hmhd", "hrhs" and so on.
     """
-    location = as_location(file)
+    location, product = as_location(file), as_cube(product)
     if "half_sum" in product or ("maps" in product and "stokes" in product["maps"].dims):
         cube = _one_sky(product, split, realization).compute()
         tables = [_map_table(cube), _beam_table(cube)]

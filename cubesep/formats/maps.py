@@ -135,7 +135,8 @@ def reading_of_maps(
     microkelvin = tuple(channel.microkelvin_per(unit) for unit in units)
     iau = _is_iau(file, header)
     names = [name.upper() for name in header.columns]
-    pairs = STOKES_PAIRS if len(columns) == 3 else STOKES_PAIRS[:1]
+    pairs: tuple[str, ...] = STOKES_PAIRS if len(columns) == 3 else STOKES_PAIRS[:1]
+    pairs = pairs if "QU_COV" in names else tuple(pair for pair in pairs if pair[0] == pair[1])
     variance = [names.index(f"{pair}_COV") for pair in pairs if f"{pair}_COV" in names and not file.column]
     variance = variance if with_variance and len(variance) == len(pairs) else []
     scales = [

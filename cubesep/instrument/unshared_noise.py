@@ -27,13 +27,14 @@ def unshared_spectra(maps: Sequence[np.ndarray], transfers: Sequence[np.ndarray]
     """
     nsides = [nside_of(one.shape[1]) for one in maps]
     lmax = min(2 * min(nsides), *(last_above(transfer[0], _FAINTEST_BEAM) for transfer in transfers))
-    seen = [has_data(one[:1]) for one in maps]
-    maps = [
-        one if own.all() else np.concatenate([Extender(own).extended(part) for part in (one[:1], one[1:]) if len(part)])
-        for one, own in zip(maps, seen, strict=True)
-    ]
+    common = np.logical_and.reduce([wholly_inside(has_data(one[:1]), min(nsides)) for one in maps])
+    if not common.all():  # each from the same footprint, or their differences would pass for noise
+        extenders = {nside: Extender(wholly_inside(common, nside)) for nside in set(nsides)}
+        maps = [
+            np.concatenate([extenders[nside].extended(np.nan_to_num(part)) for part in (one[:1], one[1:]) if len(part)])
+            for one, nside in zip(maps, nsides, strict=True)
+        ]
     alms = [analyse(np.nan_to_num(one), lmax) for one in maps]
-    common = np.logical_and.reduce([wholly_inside(own, min(nsides)) for own in seen])
     brightness = np.max([pixel_means(maps[end][0], 4).argsort().argsort() for end in (0, -1)], axis=0)
     grid = gauss_grid(lmax)
     inside = grid.sample(common if common.all() else core_of(common, 3 * 10800 / lmax))

@@ -18,6 +18,8 @@ from cubesep.pipeline.inputs import Source
 from cubesep.sphere.healpix import npix_of
 from cubesep.store.records import digest
 
+_PAIRS_BY_COUNT = {1: ("II",), 3: ("II", "QQ", "UU"), 6: STOKES_PAIRS}
+
 
 def sky_cube(channel: Channel, sources: Mapping[str, Source], frame: str) -> xr.Dataset:
     full = sources["full"].reading
@@ -35,7 +37,7 @@ def sky_cube(channel: Channel, sources: Mapping[str, Source], frame: str) -> xr.
     cube = with_observed(channel_cube(channel, maps, {"split": list(sources)}, frame), observed)
     if pairs := len(full.variance_columns):
         cube["variance"] = (("stokes_pair", "cell"), part("full", 2, pairs, np.float32), {"units": "uK_CMB^2"})
-        cube = cube.assign_coords(stokes_pair=labels(STOKES_PAIRS[:pairs]))
+        cube = cube.assign_coords(stokes_pair=labels(_PAIRS_BY_COUNT[pairs]))
     return cube
 
 
@@ -84,7 +86,7 @@ def mask_dataset(source: Source, frame: str) -> xr.Dataset:
 
 def variance_dataset(source: Source, frame: str) -> xr.Dataset:
     reading = source.reading
-    pairs = {1: ("II",), 3: ("II", "QQ", "UU"), 6: STOKES_PAIRS}[len(reading.variance_columns)]
+    pairs = _PAIRS_BY_COUNT[len(reading.variance_columns)]
     values = dask.delayed(reading.read_variance)(dask_key_name=f"read-variance-{source.token}")
     variance = da.from_delayed(values, (len(pairs), npix_of(reading.nside)), np.float32)
     variables = {"variance": (("stokes_pair", "cell"), variance, {"units": "uK_CMB^2"})}

@@ -34,6 +34,17 @@ class Method:
         self.solution.summary = lambda dataset: separator.solution_type(dataset).summary()
         self.unrun = separator.solution_type(self.solution.preview)
 
+    def footprint(self) -> Product:
+        """Where this sky has data. It is known before any fit, and is made anew by the fits that take it."""
+        given = [product for keys, product in self._arrays.items() if keys == ("footprint",)]
+
+        def make(_: None, *opened: xr.Dataset) -> xr.Dataset:
+            own = {"footprint": opened[-1]["mask"]} if given else {}
+            unrun = self._separator.model_copy(update=own).fit(as_tree(opened[: len(self._sky)]), compute=False)
+            return unrun.dataset[["footprint"]]
+
+        return self.product("footprint", "sky", make, [*self._sky, *given]).unstored()
+
     def _with_arrays(self, opened: Sequence[xr.Dataset]) -> Separator:
         options: dict[str, Any] = {}
         for (*parents, key), dataset in zip(self._arrays, opened, strict=True):

@@ -27,6 +27,7 @@ def method_products(
     lent = {kind for other in recipe.methods for kind in recipe.separator(other)[0].borrows.values()}
     products: list[Product] = []
     cleaned = []
+    observed: dict[tuple[str, ...], Product] = {}
     for name, sky in skies.items():
         borrowed: dict[tuple[str, ...], Product] = {
             (option,): product
@@ -34,7 +35,9 @@ def method_products(
             for product in reversed(earlier)
             if product.kind == kind and "product" in product.settings and product.inputs[-1] in sky
         }
-        method = Method(name, separator, sky, borrowed | sources.method_arrays[label])
+        method = Method(name, separator, sky, borrowed | sources.method_arrays[label] | observed)
+        if name == label and sources.fiducial:  # that is cut as the real sky is
+            observed = {("footprint",): method.footprint()}
         own = [one for one in method.own_products().values() if recipe.output.method_products or one.kind in lent]
         products += [method.solution, *own]
         known = sources.components if name == list(skies)[-1] else {}  # components are those of the simulation

@@ -11,7 +11,7 @@ from cubesep.errors import InputError
 from cubesep.pipeline.product import Cleaned, Product
 from cubesep.pipeline.recipe import Recipe
 
-_VERSION = 1
+_VERSION = 2
 
 
 def standard_products(recipe: Recipe, cleaned: Cleaned) -> list[Product]:
@@ -31,16 +31,14 @@ def _of_one_cube(recipe: Recipe, cleaned: Cleaned, kind: str) -> list[Product]:
         if (output.polarization or output.eb) and not cleaned.is_external and cleaned.target == "cmb":
             raise InputError(f"output.polarization and output.eb need Q and U, which {cube.name} lacks: remove them")
         return lower
-    full_size = []
-    if output.polarization:
-        cube = made(cube, f"{kind}_pol", downgrade, **output.polarization.model_dump())
-        full_size.append(cube)
-    if output.eb:
+    polarization = output.polarization.model_dump() if output.polarization else {}
+    full_size = [made(cube, f"{kind}_pol", downgrade, **polarization)] if polarization else []
+    if output.eb:  # from the cleaned map itself: smoothing it first would turn E into B along a footprint's edge
         eb = f"{kind}_eb".removeprefix("cmb_")
-        full_size.append(made(cube, eb, eb_maps, cosmology=recipe.cosmology))
+        full_size.append(made(cube, eb, eb_maps, cosmology=recipe.cosmology, **polarization))
         lower += [
             made(cube, f"{eb}_n{one.nside}", eb_maps, cosmology=recipe.cosmology, **one.model_dump())
             for one in output.resolutions
-            if one.nside <= cube.preview.attrs["nside"]
+            if one.nside <= full_size[-1].preview.attrs["nside"]
         ]
     return lower + [one if kind == cleaned.target or output.store_ensembles else one.unstored() for one in full_size]

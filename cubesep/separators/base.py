@@ -37,7 +37,7 @@ class Separator(Options, ABC):
     method: ClassVar[str]
     version: ClassVar[int]  # raised whenever the same input would give a different result
     solution_type: ClassVar[type[Solution]]
-    files: ClassVar[Mapping[str, str]] = {"fit_mask": "mask"}  # the array options, and what kind of file each is
+    files: ClassVar[Mapping[str, str]] = {"fit_mask": "mask", "footprint": "mask"}  # the array options' kinds of file
     by_channel: ClassVar[tuple[str, ...]] = ()  # those that can differ between T and P, and between channels
     # An array option, and the product of another method that a run gives it if there is one.
     borrows: ClassVar[Mapping[str, str]] = {}
@@ -49,6 +49,7 @@ class Separator(Options, ABC):
     polarization: bool = True
     high_pass: HighPass | None = None
     fit_mask: Any = array_option()
+    footprint: Any = array_option()
     margin_arcmin: float | None = Field(None, gt=0, le=1800)
     refit: bool = False
 
@@ -89,7 +90,7 @@ class Separator(Options, ABC):
                 f"high_pass ends at ℓ = {self.high_pass[1]}, beyond the output's ℓmax of {resolution.lmax}"
             )
         margin = self.margin_arcmin or _MARGIN_IN_BEAMS * max(resolution.fwhm_arcmin, pixel_arcmin(resolution.nside))
-        coverage = Coverage(cubes, len(mask_fields(fields)), self.fit_mask, margin)
+        coverage = Coverage(cubes, len(mask_fields(fields)), self.fit_mask, margin, self.footprint)
         solution = self.build(coverage.cubes, resolution._replace(high_pass=self.high_pass or ()), fields, coverage)
         solution = solution.of_sky(coverage)
         if compute:

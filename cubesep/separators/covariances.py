@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numba
 import numpy as np
 
-from cubesep.errors import InputError
+from cubesep.errors import NOTHING_TO_FIT, InputError
 from cubesep.sphere.alm import filtered, lmax_of
 from cubesep.sphere.gauss_grid import GaussGrid, gauss_grid
 from cubesep.sphere.healpix import analyse, npix_of, nside_of, synthesize
@@ -115,7 +115,7 @@ def sky_mean(values: np.ndarray) -> float:
 
 def share_of_modes(weights: np.ndarray) -> float:
     if not weights.any():
-        raise InputError("fit_mask leaves no observed sky to fit: keep more of it")
+        raise InputError(NOTHING_TO_FIT)
     return sky_mean(weights**2) ** 2 / sky_mean(weights**4)
 
 

@@ -53,6 +53,8 @@ class Law(Options):
 
     @model_validator(mode="after")
     def _is_defined(self) -> Law:
+        if self.values is None and self.law == "ksz":
+            raise ValueError("the kinetic SZ effect has the CMB's spectrum: write cmb")
         if self.values is None and self.law not in _BY_NAME:
             raise unknown_name("law", self.law, sorted(_BY_NAME, key=lambda name: name not in _KNOWN))
         if self.values is not None and self.law in _BY_NAME:
@@ -116,6 +118,8 @@ class Constraint(Law):
 
     @model_validator(mode="after")
     def _has_its_moments(self) -> Constraint:
+        if self.ell_min > (self.ell_max or self.ell_min):
+            raise ValueError(f"the ell_min of {self.law} is above its ell_max: swap them")
         if self.moments and (self.law not in _KNOWN or len(_moments_of(self.law)) == 1):
             raise ValueError(f"{self.law} has no moments, as it is no law with a spectral parameter: remove them")
         return self
@@ -145,10 +149,15 @@ def law_variables(
         if one.bands is not None and not set(one.bands) <= set(numbers):
             known = "no needlet bands: use ell_min and ell_max" if None in numbers else f"bands 0 to {numbers[-1]}"
             raise InputError(f"deproject: {one.law} names band {max(one.bands)}, but this method has {known}")
-    laws = [*([Constraint(**target.model_dump(), fields=FIELDS)] if target else []), *_with_moments(constraints)]
+    laws = _with_moments([*([Constraint(**target.model_dump(), fields=FIELDS)] if target else []), *constraints])
     response = np.reshape([one.response(cubes) for one in laws], (len(laws), len(cubes))).T
     holds = np.array([[[one.holds_in(f, band) for one in laws] for band in bands] for f in range(len(used))], bool)
     names = np.array([one.law for one in laws])
+    if not holds.any(axis=(0, 1)).all():
+        raise InputError(
+            f"deproject: {names[~holds.any(axis=(0, 1))][0]} would hold in no band of {', '.join(FIELDS[: len(used)])} "
+            f"up to ℓ = {bands[-1].last}: check its `fields`, `ell_min` and `ell_max`"
+        )
     for (field, band), _ in np.ndenumerate(used[..., 0]):
         members, chosen = used[field, band], holds[field, band]
         where = f"{bands[band]} of {FIELDS[field]}, with channels {', '.join(np.array(list(cubes))[members])}"

@@ -53,11 +53,11 @@ class Solution(ABC):
 
     def edited(self, maps: Maps) -> Maps:
         """A first linear step, on the channels' pixels."""
-        footprints = self._footprints
+        footprints = self.footprints
         return maps if footprints is None else {name: extended(one, footprints) for name, one in maps.items()}
 
     @property
-    def _footprints(self) -> Any:
+    def footprints(self) -> Any:
         """Delayed; None if the fitted sky is known to be whole, which saves the tasks."""
         if "footprint" not in self.dataset or (self["is_partial"].chunks is None and not self["is_partial"]):
             return None
@@ -134,7 +134,7 @@ class Solution(ABC):
             for name in ("method", "fwhm_arcmin", "lmax", "target", "unit", "channel", "freq_ghz")
             if name in self.dataset.attrs
         }
-        if (footprints := self._footprints) is not None:
+        if (footprints := self.footprints) is not None:
             maps = within(maps, footprints)
         return map_cube(maps, leading, transfer, self.dataset.attrs["frame"], **(attrs | more))
 

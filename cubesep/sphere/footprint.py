@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import lru_cache
+
 import numpy as np
 
 from cubesep.sphere.alm import filtered
@@ -12,6 +15,7 @@ from cubesep.sphere.masks import apodized
 from cubesep.sphere.resample import pixel_means
 from cubesep.sphere.windows import gaussian_beam
 
+Footprints = list[np.ndarray | None]  # of T, and of P: the observed pixels, or None if all are
 _COLLAR_ARCMIN = 600
 _COLLAR_NSIDE = 64
 _FITTED_PIXELS = 20_000
@@ -38,10 +42,12 @@ def grown(region: np.ndarray, arcmin: float) -> np.ndarray:
 
 
 def core_of(footprint: np.ndarray, margin_arcmin: float) -> np.ndarray:
-    """A footprint less a margin along its edges. Holes far smaller than the margin get none."""
+    """A footprint less a margin along its edges. Holes narrower than the margin, or than three pixels, get none."""
     nside = nside_of(footprint.size)
     coarse = min(nside, 512, 1 << int(4 * pixel_arcmin(1) / margin_arcmin).bit_length())
-    rim = grown(pixel_means(footprint, coarse) < 0.5, margin_arcmin + pixel_arcmin(coarse) / 2)
+    hole = max(margin_arcmin / 2, 1.6 * pixel_arcmin(coarse))
+    far_outside = ~grown(pixel_means(footprint, coarse) >= 0.5, hole)
+    rim = grown(far_outside, hole + margin_arcmin + pixel_arcmin(coarse) / 2)
     return footprint & (pixel_means(rim, nside) == 0)
 
 
@@ -73,3 +79,39 @@ class Extender:
         rest = np.where(self._footprint, maps - level, np.float32(0))
         self._inpainter.fill(rest)
         return rest * self._fade + level
+
+
+def cached_extender(footprint: np.ndarray) -> Extender:
+    """For the realizations of an ensemble, which share their footprint."""
+    return _unpacked_extender(np.packbits(footprint).tobytes())
+
+
+@lru_cache(maxsize=2)
+def _unpacked_extender(packed: bytes) -> Extender:
+    return Extender(np.unpackbits(np.frombuffer(packed, np.uint8)) != 0)
+
+
+def own_footprints(maps: np.ndarray) -> Footprints:
+    """Those of maps (..., stokes, cell) that are all zero outside them, from the first of the maps."""
+    first = maps.reshape(-1, *maps.shape[-2:])[0]
+    seen = [has_data(rows) for rows in (first[:1], first[1:]) if len(rows)]
+    return [None if one.all() or not one.any() else one for one in seen]
+
+
+def extend_all(maps: np.ndarray, extenders: Sequence[Extender | None]) -> np.ndarray:
+    """Maps (..., stokes, cell), with an extender for I and one for Q and U."""
+    maps = np.array(maps, np.float32, copy=any(extenders) or None)
+    for rows, extender in zip((slice(0, 1), slice(1, 3)), extenders, strict=False):
+        if extender and rows.start < maps.shape[-2]:
+            for index in np.ndindex(maps.shape[:-2]):
+                maps[index][rows] = extender.extended(maps[index][rows])
+    return maps
+
+
+def cut(maps: np.ndarray, footprints: Footprints) -> np.ndarray:
+    """Maps (..., stokes, cell) of any Nside, with zeros outside. One footprint alone serves every row."""
+    if all(one is None for one in footprints):
+        return maps
+    nside = nside_of(maps.shape[-1])
+    kept = [np.ones(maps.shape[-1], bool) if one is None else pixel_means(one, nside) > 0.5 for one in footprints]
+    return np.where(np.array(kept)[[0, *[-1] * (maps.shape[-2] - 1)]], maps, maps.dtype.type(0))

@@ -11,7 +11,7 @@ import dask.array as da
 import numpy as np
 
 from cubesep.cube.lazy import lazy_variables, task, whole_block
-from cubesep.errors import InputError
+from cubesep.errors import NOTHING_TO_FIT, InputError
 from cubesep.separators.commander import masks
 from cubesep.separators.commander.global_fit import (
     Priors,
@@ -241,7 +241,7 @@ def _sampled_pixels(
         allowed = pixel_means(own, nside)[pixels] > 0.5
         kept = kept & allowed if (kept & allowed).sum() > 0.2 * allowed.sum() else allowed
     if kept.sum() < 20:
-        raise InputError("fit_mask leaves no observed sky to fit: keep more of it")
+        raise InputError(NOTHING_TO_FIT)
     return pixels[kept]
 
 

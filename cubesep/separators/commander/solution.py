@@ -17,6 +17,7 @@ from cubesep.separators.commander.ladder import Level
 from cubesep.separators.commander.levels import FIGURES, LevelGraph, level_map, levels_of
 from cubesep.separators.commander.sampling import Sampling, sampled
 from cubesep.separators.commander.setting import GLOBALS, Setting
+from cubesep.separators.coverage import within
 from cubesep.separators.solution import Cubes, Solution, full_maps
 from cubesep.sphere.alm import add_filtered, alm_size
 from cubesep.sphere.healpix import analyse
@@ -110,13 +111,20 @@ class CommanderSolution(Solution):
             "transfer": ("ell", level.transfer),
         }
         attrs = {"method": self.dataset.attrs["method"], "fwhm_arcmin": level.options.fwhm_arcmin}
-        return on_healpix(xr.Dataset(variables, coords, attrs), self.dataset.attrs["frame"])
+        dataset = xr.Dataset(variables, coords, attrs)
+        for name, one in dataset.items() if self.footprints is not None else ():
+            if one.dims[-1:] == ("cell",):
+                own = task(operator.getitem, self.footprints, slice(graph.group, graph.group + 1))
+                dataset[name] = one.copy(data=within(da.asarray(one.data)[..., None, :], own)[..., 0, :])
+        return on_healpix(dataset, self.dataset.attrs["frame"])
 
     def _co(self, _: str, cubes: Cubes) -> xr.Dataset:
         """The CO of the first level above its median, in K km/s: zero if the chosen model has none."""
         graph = self.graphs(cubes)["t1"]
         intensity = graph.fitted[0, graph.parameters.index("co")]
-        intensity = intensity - da.nanmedian(intensity, axis=0)
+        intensity = intensity - da.from_delayed(
+            task(_median, whole_block(intensity), self.frozen("mask_t1")), (), np.float32
+        )
         return self.described(graph, {"co": ("cell", intensity, {"units": "K_RJ km/s"})}).drop_vars("channel")
 
     def _globals(self, *_: Any) -> xr.Dataset:
@@ -130,6 +138,10 @@ class CommanderSolution(Solution):
         places = np.flatnonzero(np.repeat(graph.members, len(GLOBALS)))
         covariance = task(operator.getitem, self.frozen("instrument_covariance"), np.ix_(places, places))
         return sampled(self, graph, covariance, self.frozen("mask_t1"), options)
+
+
+def _median(values: np.ndarray, kept: np.ndarray) -> np.ndarray:
+    return np.nanmedian(values[kept != 0] if kept.any() else values)
 
 
 def _as_chosen(setting: Setting, used: np.ndarray, candidates: np.ndarray, model_error: float) -> Setting:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cubesep.errors import InputError
+from cubesep.errors import NOTHING_TO_FIT, InputError
 from cubesep.separators.least_variance import least_cross_variance, least_variance_of
 from cubesep.separators.nilc.bands import Channels, domain_sigma, grid_for, weighted_sum
 from cubesep.separators.nilc.cells import CellSums, cell_sums, smooth
@@ -64,7 +64,7 @@ def band_sums(
     needlets = channels.needlets(window * scale, grid)
     sums = cell_sums(needlets, grid, rows, None if fit_weight is None else _on_grid(fit_weight, grid))
     if not sums.covered.any():
-        raise InputError("fit_mask leaves no observed sky to fit: keep more of it")
+        raise InputError(NOTHING_TO_FIT)
     return sums, needlets
 
 

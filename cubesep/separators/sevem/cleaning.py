@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from cubesep.errors import InputError
+from cubesep.errors import NOTHING_TO_FIT, InputError
 from cubesep.separators.least_variance import least_variance_of
 from cubesep.sphere.alm import filtered_sum
 from cubesep.sphere.bins import bin_edges, binned
@@ -105,7 +105,7 @@ class Cleaning:
             values = maps[:, :, ring].astype(float)
             sums += [values * (area * mask[ring]) @ values.mT for mask in masks]
         if not sums[0, 0, -1, -1] > 0:
-            raise InputError("fit_mask and the sources leave no observed sky to fit: keep more of it")
+            raise InputError(NOTHING_TO_FIT)
         area = np.maximum(sums[..., -1:, -1:], 1e-30)
         return sums[..., :-1, :-1] - sums[..., :-1, -1:] * sums[..., -1:, :-1] / area
 

@@ -53,7 +53,7 @@ class SEVEM(Separator):
     version: ClassVar[int] = 2
     solution_type: ClassVar[type[Solution]] = SEVEMSolution
     files: ClassVar[Mapping[str, str]] = {
-        **dict.fromkeys(("fit_mask", "co_mask", "source_masks"), "mask"),
+        **dict.fromkeys(("fit_mask", "footprint", "co_mask", "source_masks"), "mask"),
         "source_catalogs": "catalog",
     }
     by_channel: ClassVar[tuple[str, ...]] = ("source_masks", "source_catalogs")

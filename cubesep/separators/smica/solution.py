@@ -39,9 +39,15 @@ class SMICASolution(HarmonicSolution):
             f"channel {name}",
             shared_lmax(cube, lmax, output.lmax),
         )
-        windows = [task(np.divide, ratio(transfer, own), whole_block(da.asarray(self["gain"].sel(channel=name).data)))]
+        gain = whole_block(da.asarray(self["gain"].sel(channel=name).data))
+        windows = [task(_calibrated, ratio(transfer, own), gain, self.frozen("is_partial"))]
         windows.append(-ratio(transfer, output.unfiltered[:rows]))
         difference = task(filtered_sum, [whole_block(alm), whole_block(cmb[:rows])], windows, output.lmax)
         maps = maps_of(da.from_delayed(difference, (rows, cmb.shape[1]), np.complex64), output.nside)
         width = max(cube.attrs["fwhm_arcmin"], output.fwhm_arcmin)
         return self.cube(maps, {}, transfer, channel=name, freq_ghz=cube.attrs["freq_ghz"], fwhm_arcmin=width)
+
+
+def _calibrated(window: np.ndarray, gain: float, is_partial: bool) -> np.ndarray:
+    """A footprint's CMB lacks its monopole and dipole there, so the channel must too."""
+    return window / gain * (np.arange(window.shape[1]) >= 2 * is_partial)
