@@ -139,7 +139,7 @@ def _is_listening(port: int) -> bool:
 @click.option("--port", type=click.IntRange(1024, 22000), default=18700, show_default=True, help="The first of seven.")
 @click.option("--workers", type=click.IntRange(1), default=os.cpu_count(), help="One per core by default.")
 def main(folder: Path, port: int, workers: int) -> None:
-    for ending in (signal.SIGTERM, signal.SIGHUP):
+    for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending, signal.default_int_handler)
     with suppress(KeyboardInterrupt), Stack(folder, port) as stack:
         stack.start_s3()

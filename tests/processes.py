@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import psutil
 import xarray as xr
@@ -22,7 +23,8 @@ def free_stack_port():
 def started(*arguments, stderr=subprocess.DEVNULL, **options):
     """A command in a process group of its own, all of which is killed outright at the end."""
     line = [sys.executable, "-m", "cubesep", *map(str, arguments)]
-    process = subprocess.Popen(line, start_new_session=True, stderr=stderr, **options)
+    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore it
+    process = subprocess.Popen(line, start_new_session=True, stderr=stderr, preexec_fn=heed_ctrl_c, **options)
     try:
         yield process
     finally:
