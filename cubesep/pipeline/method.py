@@ -26,7 +26,7 @@ class Method:
         self._label, self._separator, self._sky, self._arrays = label, separator, _by_name(sky), arrays
 
         def fit(_: None, *inputs: xr.Dataset) -> xr.Dataset:
-            return self._with_arrays(inputs[len(sky) :]).fit(as_tree(inputs[: len(sky)]), compute=False).dataset
+            return self._with_arrays(inputs[len(sky) :]).fit(as_tree(inputs[: len(sky)]), compute=False).to_store()
 
         stage = "refit" if any(one.stage == "clean" for one in arrays.values()) else "fit"
         self.solution = self.product("solution", stage, fit, [*self._sky, *arrays.values()], is_fit=True)
@@ -80,7 +80,9 @@ class Method:
         role: Role = "component" if component else "simulation" if cubes[0].tokens else "sky"
 
         def apply(_: Any, solution: xr.Dataset, *opened: xr.Dataset) -> xr.Dataset:
-            return self._separator.solution_type(solution).outputs()[output].apply(as_tree(opened), role=role)
+            kind, maps = self._separator.solution_type, as_tree(opened)
+            fitted = kind.from_store(solution, maps) if role == "sky" else kind(solution)
+            return fitted.outputs()[output].apply(maps, role=role)
 
         cubes = _by_name(cubes)
         return self.product(kind, stage, apply, [self.solution, *cubes], component, output, tokens=_tokens(cubes))
@@ -111,7 +113,7 @@ class Method:
         """What only this method makes."""
 
         def make(name: str, _: None, solution: xr.Dataset, *sky: xr.Dataset) -> xr.Dataset:
-            return self._separator.solution_type(solution).product(name, as_tree(sky))
+            return self._separator.solution_type.from_store(solution, as_tree(sky)).product(name, as_tree(sky))
 
         products = {}
         for name, kind in self.unrun.product_kinds().items():

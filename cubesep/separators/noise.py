@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 
 import dask.array as da
 import numpy as np
+import xarray as xr
 
 from cubesep.cube.lazy import as_lazy, task, whole_block
 from cubesep.cube.schema import split_maps
 from cubesep.cube.splits import half_difference, pairs_of
 from cubesep.instrument.unshared_noise import unshared_spectra
 from cubesep.separators.coverage import Coverage
+from cubesep.separators.solution import channel_harmonics
 from cubesep.sphere.alm import lmax_of, power_spectrum
 from cubesep.sphere.bins import bin_edges, binned
 from cubesep.sphere.footprint import over_own_footprint
@@ -31,14 +33,20 @@ class ChannelNoise(NamedTuple):
     pattern: np.ndarray  # (mask_field, cell): the local variance over its mean
 
 
-def channel_noise(names: Sequence[str], alms: Sequence[Any], coverage: Coverage) -> list[Any]:
+def channel_noise(channel_lmax: xr.DataArray, alms: Sequence[Any], coverage: Coverage) -> list[Any]:
     """Delayed noise: from a half-difference; or else from variance maps or a depth; or else from the maps alone."""
-    cubes, groups = {name: coverage.as_given[name] for name in names}, coverage.groups
+    cubes, groups = {name: coverage.as_given[name] for name in channel_lmax["channel"].values}, coverage.groups
+    whole = coverage.cubes
+    halves = {name: half_difference(whole[name], pairs[0]) for name, cube in cubes.items() if (pairs := pairs_of(cube))}
+    measured = channel_harmonics(channel_lmax.sel(channel=list(halves)), halves, whole)[0] if halves else []
+    shared = dict(zip(halves, map(whole_block, measured), strict=True))
     stated, shares = [], [coverage.share(group) for group in range(groups)]
-    for cube, alm in zip(cubes.values(), alms, strict=True):
+    for (name, cube), alm in zip(cubes.items(), alms, strict=True):
         stokes = min(cube.sizes["stokes"], 2 * groups - 1)
         if pairs := pairs_of(cube):
-            stated.append(task(_measured, whole_block(as_lazy(half_difference(cube, pairs[0]))[:stokes]), alm))
+            stated.append(
+                task(_measured, whole_block(as_lazy(half_difference(cube, pairs[0]))[:stokes]), shared[name], shares)
+            )
         elif "variance" in cube:
             stated.append(
                 task(_white, whole_block(da.asarray(cube["variance"].data)), cube.attrs["nside"], alm, shares)
@@ -68,11 +76,16 @@ def _pattern(variance: np.ndarray) -> np.ndarray:
     return smooth / smooth.mean(axis=1, keepdims=True)
 
 
-def _measured(difference: np.ndarray, alm: np.ndarray) -> ChannelNoise:
+def _measured(difference: np.ndarray, alm: np.ndarray, footprint_shares: Sequence[float]) -> ChannelNoise:
+    """`alm` are the difference's harmonics as other methods take them, which on a footprint hold a collar too."""
     lmax = lmax_of(alm.shape[1])
     edges, ell = bin_edges(lmax, 400, 0.1), np.arange(lmax + 1)
     difference, squares, shares = over_own_footprint(difference)
-    power = binned(_by_group(power_spectrum(analyse(difference, lmax)) / shares), edges)
+    if min(footprint_shares) < 1 or len(alm) < len(difference):
+        power = power_spectrum(analyse(difference, lmax)) / shares
+    else:
+        power = power_spectrum(alm)
+    power = binned(_by_group(power), edges)
     spectrum = np.array([np.interp(ell, binned(ell, edges), row) for row in power])
     return ChannelNoise(spectrum, _pattern(_by_group(squares)))
 

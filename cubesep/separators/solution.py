@@ -73,6 +73,22 @@ class Solution(ABC):
             dataset["sample"] = dims, da.from_delayed(_samples(first), shape, np.float32)
         return type(self)(dataset, self._fitted, _key(full_maps(cubes), cubes))
 
+    def to_store(self) -> xr.Dataset:
+        """The dataset, and the harmonics of the fitted sky's full mission if the fit made them."""
+        return (
+            self.dataset
+            if self._fitted is None
+            else self.dataset.assign(fitted_harmonics=(("field", "lm"), self._fitted))
+        )
+
+    @classmethod
+    def from_store(cls, dataset: xr.Dataset, fitted_sky: xr.DataTree) -> Self:
+        """A solution that need not clean again the very sky that it was fitted to."""
+        if "fitted_harmonics" not in dataset:
+            return cls(dataset)
+        cubes = cls(dataset).matching_cubes(fitted_sky)
+        return cls(dataset, dataset["fitted_harmonics"].data, _key(full_maps(cubes), cubes))
+
     @property
     def target(self) -> str:
         return self.dataset.attrs.get("target", "cmb")

@@ -115,7 +115,7 @@ class Commander(Separator):
         distinct = checked_distinct(cubes, fields, first=int(not self.temperature))
         whole, groups = [task(after, whole_block(alm), distinct) for alm in alms], coverage.groups
         graphs = [LevelGraph(level, dataset, whole, deconvolution) for level in levels]
-        fit = LadderFit(self, graphs, channel_noise(list(cubes), whole, coverage), coverage)
+        fit = LadderFit(self, graphs, channel_noise(dataset["channel_lmax"], whole, coverage), coverage)
         dataset = dataset.assign(fit.variables())
 
         filled = [task(operator.getitem, fill, 0) for fill in fit.fills]

@@ -90,7 +90,11 @@ class GNILC(Needlets):
         scale[0] *= np.sqrt(np.arange(resolution.lmax + 1) + 0.5)  # else a band's lowest multipoles would decide
         cmb = task(_with_leak, self.cosmology.spectra(resolution.lmax).lensed[:fields], coverage.share(fields > 1))
         sky = task(
-            _Sky, shared_value(layout_of(dataset, deconvolution)), alms, channel_noise(names, alms, coverage), cmb
+            _Sky,
+            shared_value(layout_of(dataset, deconvolution)),
+            alms,
+            channel_noise(dataset["channel_lmax"], alms, coverage),
+            cmb,
         )
 
         def fit(field: int, band: int) -> Any:
