@@ -72,6 +72,6 @@ class Case:
             "save_compsep_products": False,
             "return_compsep_products": True,
         }
-        started = time.perf_counter()
+        started = time.process_time()
         output = component_separation(Configs(config=settings), SimpleNamespace(total=maps))
-        return np.atleast_2d(output.total[0]), time.perf_counter() - started
+        return np.atleast_2d(output.total[0]), time.process_time() - started
