@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import healpy as hp
 import numpy as np
 import pytest
@@ -5,10 +7,12 @@ from scipy.spatial import KDTree
 
 import cubesep
 from cubesep.errors import InputError
+from cubesep.separators.resolution import Resolution
+from cubesep.separators.sevem.solution import _clean_sky, _coarse_inpainter
 from cubesep.separators.sevem.templates import FieldOptions, choose_scheme
 from cubesep.sky.emitters import SkyModel
 from cubesep.sky.extragalactic import infrared_sources, radio_sources
-from cubesep.sphere.alm import filtered, white_alm
+from cubesep.sphere.alm import filtered, power_spectrum, white_alm
 from cubesep.sphere.detection import best_wavelet, find_sources
 from cubesep.sphere.dipole import dipole_harmonics, fit_dipole
 from cubesep.sphere.healpix import analyse, synthesize
@@ -200,3 +204,12 @@ def test_bad_options_are_refused(options, message):
 def test_the_real_sky(data, external):
     sky = real_sky(data, external)
     assert real_sky_score(cubesep.SEVEM().fit(sky).apply(sky)["maps"].values[0, 0], data) <= 6.5
+
+
+def test_the_fill_before_the_filter_adds_no_large_scale_noise_at_a_high_nside():
+    noise = np.random.default_rng(0).standard_normal((2, 12 * 512**2), np.float32)
+    kept, alm = np.abs(hp.pix2vec(512, np.arange(noise.shape[1]))[2]) > 0.05, analyse(noise, 512)
+    cleaning = SimpleNamespace(combined=lambda alms, _: alms[0].copy())
+    frozen = ([([0], cleaning)] * 2, Resolution(512, 0, 512, (20, 40)), _coarse_inpainter(kept))
+    power = power_spectrum(_clean_sky(frozen, [alm[[0, 0, 1]]]))[1:, 40:100]
+    assert 0.85 < power.mean() / power_spectrum(alm)[:, 40:100].mean() < 1.1

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from cubesep.sphere import masks
 from cubesep.sphere.alm import filtered, multipole_block, white_alm
 from cubesep.sphere.gauss_grid import gauss_grid
 from cubesep.sphere.healpix import analyse, nested_to_ring, ring_to_nested, synthesize
@@ -129,3 +130,10 @@ def test_holes_are_filled_smoothly_and_nothing_else_changes():
     np.testing.assert_array_equal(maps[:, observed], true[:, observed])
     assert np.abs(maps - true).max() < 1.5
     assert is_footprint(high_latitude(32))
+
+
+def test_a_fine_mask_is_apodized_as_if_every_pixel_were_searched(monkeypatch):
+    mask = high_latitude(64) & (np.random.default_rng(0).random(12 * 64**2) > 0.001)
+    expected = masks.apodized(mask, 200)
+    monkeypatch.setattr(masks, "_SEARCH_NSIDE", 16)
+    np.testing.assert_array_equal(masks.apodized(mask, 200), expected)

@@ -10,10 +10,12 @@ from scipy.spatial import KDTree
 
 from cubesep.errors import InputError
 from cubesep.sphere.dipole import dipole_basis
-from cubesep.sphere.healpix import nside_of, ring_base
+from cubesep.sphere.healpix import npix_of, nside_of, pixel_arcmin, ring_base
+from cubesep.sphere.resample import pixel_means, wholly_inside
 
 _FEWEST_PIXELS = 12
 _PIXELS_AT_ONCE = 1 << 20
+_SEARCH_NSIDE = 256
 
 
 def check_enough_sky(masks: np.ndarray) -> np.ndarray:
@@ -58,9 +60,13 @@ def apodized(mask: np.ndarray, width_arcmin: float) -> np.ndarray:
     def in_parts(chosen: np.ndarray) -> list[np.ndarray]:
         return np.array_split(np.flatnonzero(chosen), 1 + int(chosen.sum()) // _PIXELS_AT_ONCE)
 
+    near = np.ones_like(mask)
+    if mask.size > npix_of(_SEARCH_NSIDE):  # most pixels are far from any edge, which a coarse mask shows sooner
+        reach = width_arcmin + 3 * pixel_arcmin(_SEARCH_NSIDE)
+        near = pixel_means(apodized(wholly_inside(mask, _SEARCH_NSIDE), reach) < 1, nside_of(mask.size)) > 0
     edge = np.concatenate([pixels[mask[base.neighbors(pixels)].any(axis=1)] for pixels in in_parts(~mask)])
     tree = KDTree(base.pix2vec(edge))
-    for pixels in in_parts(mask):
+    for pixels in in_parts(mask & near):
         chord = tree.query(base.pix2vec(pixels), distance_upper_bound=width)[0]
         weights[pixels] = np.sin(np.pi / 2 * np.minimum(2 * np.arcsin(np.minimum(chord / 2, 1)) / width, 1)) ** 2
     return weights

@@ -50,7 +50,7 @@ class SEVEM(Separator):
     """
 
     method: ClassVar[str] = "sevem"
-    version: ClassVar[int] = 2
+    version: ClassVar[int] = 3
     solution_type: ClassVar[type[Solution]] = SEVEMSolution
     files: ClassVar[Mapping[str, str]] = {
         **dict.fromkeys(("fit_mask", "footprint", "co_mask", "source_masks"), "mask"),

@@ -18,11 +18,13 @@ from cubesep.separators.sevem.sources import COLUMNS
 from cubesep.separators.solution import Cubes, Maps, Solution
 from cubesep.sphere.alm import alm_size, filtered, lmax_of
 from cubesep.sphere.dipole import dipole_harmonics, fit_dipole
-from cubesep.sphere.healpix import analyse, synthesize
+from cubesep.sphere.healpix import analyse, nside_of, synthesize
 from cubesep.sphere.inpaint import Inpainter
-from cubesep.sphere.windows import high_pass, ratio
+from cubesep.sphere.resample import pixel_means
+from cubesep.sphere.windows import cosine_rise, cut_or_padded, high_pass, ratio
 from cubesep.theory.spectra import fiducial_spectra
 
+_FILLED_NSIDE = 128  # a fill from finer pixels would carry their noise to the large scales
 _ARRAYS = ("template_sign", "resolution", "template_window", "coefficient", "combination")
 
 
@@ -38,7 +40,7 @@ class SEVEMSolution(Solution):
 
     def combine(self, alms: Sequence[da.Array], deconvolution: Sequence[np.ndarray]) -> da.Array:
         resolution = Resolution.of(self.dataset)
-        bright = task(Inpainter, self.frozen("kept_for_filter")) if "kept_for_filter" in self.dataset else None
+        bright = task(_coarse_inpainter, self.frozen("kept_for_filter")) if "kept_for_filter" in self.dataset else None
         return self.for_each_sky(_clean_sky, alms, task(tuple, [self._cleanings(deconvolution), resolution, bright]))
 
     def finish(self, maps: da.Array) -> da.Array:
@@ -129,6 +131,10 @@ def _cleanings(
     return cleanings
 
 
+def _coarse_inpainter(kept: np.ndarray) -> Inpainter:
+    return Inpainter(pixel_means(kept, min(nside_of(kept.size), _FILLED_NSIDE)) > 0.5)
+
+
 def _clean_sky(frozen: tuple[Any, Resolution, Inpainter | None], alms: Sequence[np.ndarray]) -> np.ndarray:
     cleanings, resolution, bright = frozen
     parts = [
@@ -136,10 +142,14 @@ def _clean_sky(frozen: tuple[Any, Resolution, Inpainter | None], alms: Sequence[
         for (members, cleaning), rows in zip(cleanings, ROWS, strict=False)
     ]
     if bright and len(parts) > 1:  # the filter would spread the Galaxy's residuals
-        maps = synthesize(parts[1], resolution.nside)
+        nside, lmax, taper = resolution.nside, resolution.lmax, np.ones(resolution.lmax + 1)
+        if nside > _FILLED_NSIDE:
+            nside, lmax = _FILLED_NSIDE, min(lmax, 2 * _FILLED_NSIDE)
+            taper = 1 - cosine_rise(_FILLED_NSIDE, 2 * _FILLED_NSIDE, lmax)
+        maps = synthesize(filtered(parts[1], taper), nside)
         filled = maps.copy()
         bright.fill(filled)
-        parts[1] += analyse(filled - maps, resolution.lmax)
+        parts[1] += filtered(analyse(filled - maps, lmax), cut_or_padded(taper, resolution.lmax))
     total = np.concatenate(parts)
     return filtered(total, high_pass(resolution.high_pass, resolution.lmax)[: len(total)]) if bright else total
 
