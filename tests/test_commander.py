@@ -354,3 +354,12 @@ def test_a_prior_can_fix_what_the_channels_cannot():
 def test_the_real_sky(data):
     sky = real_sky(data, ("408", "545", "857"))
     assert real_sky_score(cubesep.Commander().fit(sky).apply(sky)["maps"].values[0, 0], data) <= 6.5
+
+
+def test_dust_is_removed_from_q_and_u_even_where_noise_hides_it():
+    simulation = planck_like(16, seed=4, foregrounds=["dust"], index_scatter=0)
+    planck = cubesep.preset("planck2015").values()
+    noisy = [one.changed(pol_depth_uk_arcmin=300 * one.pol_depth_uk_arcmin) for one in planck if one.polarized]
+    solution = cubesep.Commander().fit(simulation.sky(noisy))
+    dust = simulation.component("dust", noisy)
+    assert rms(solution.apply(dust)["maps"].values[0, 1:]) < 0.15 * rms(dust["143"]["maps"].values[0, 1:])

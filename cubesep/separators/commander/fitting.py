@@ -35,6 +35,7 @@ from cubesep.sphere.windows import ratio
 _SAMPLED_PIXELS = 40_000
 _LARGEST_CHI2_RATIO = 1.03
 _SAMPLED_SHARE = 0.75
+_DUST_TRACER_GHZ = 250
 
 
 class LadderFit:
@@ -102,7 +103,10 @@ class LadderFit:
             decided = task(_components_and_globals, setting, sample, options.priors(graph), first_guess, bool(given))
             self._globals = task(_over_all_channels, self._globals, decided, graph.members, graph.places)
         else:
-            decided = task(_components, setting, sample, graph.spectral, first_guess, bool(given))
+            # Where noise dominates Q and U, a map is quieter with its dust left in. Its spectra are then far off.
+            traced = graph.group > 0 and bool(graph.dataset["freq_ghz"][graph.members].max() > _DUST_TRACER_GHZ)
+            fixed = np.isin(graph.parameters[: first_guess.size], ["cmb", *["dust"] * traced])
+            decided = task(_components, setting, sample, graph.spectral, first_guess, bool(given), fixed)
         graph.setting = task(operator.getitem, decided, "setting")
         self._errors.append(task(operator.getitem, decided, "predicted_error"))
 
@@ -268,9 +272,9 @@ def _fits_as_well(setting: Setting, sample: Sample, *spectral: Sequence[np.ndarr
 
 
 def _components(
-    setting: Setting, sample: Sample, spectral: Any, first_guess: np.ndarray, given: bool
+    setting: Setting, sample: Sample, spectral: Any, first_guess: np.ndarray, given: bool, fixed: np.ndarray
 ) -> dict[str, Any]:
-    start, free = starting_values(setting, spectral, sample.pixels), np.arange(first_guess.size) > 0
+    start, free = starting_values(setting, spectral, sample.pixels), ~fixed
     return best_components(replace(setting, used=first_guess | given), sample, start, free & (not given))
 
 
@@ -284,7 +288,8 @@ def _components_and_globals(
         offsets = fit_globals(setting, sample, priors._replace(gain=0, shift=0))["instrument"]
         setting = recentred(replace(setting, instrument=offsets), sample, priors.movable)
     fitted = fit_globals(setting, sample, priors) | {"prior_centre": setting.model.mean}
-    return fitted | _components(replace(setting, instrument=fitted["instrument"]), sample, None, first_guess, given)
+    setting = replace(setting, instrument=fitted["instrument"])
+    return fitted | _components(setting, sample, None, first_guess, given, np.arange(first_guess.size) == 0)
 
 
 def _unfitted_globals(nominal: np.ndarray, prior_mean: np.ndarray) -> dict[str, Any]:

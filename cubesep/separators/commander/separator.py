@@ -82,7 +82,7 @@ class Commander(Separator):
     """
 
     method: ClassVar[str] = "commander"
-    version: ClassVar[int] = 2
+    version: ClassVar[int] = 3
     solution_type: ClassVar[type[Solution]] = CommanderSolution
 
     components: Annotated[dict[str, Component], Named] | None = Field(None, min_length=1, max_length=12)
