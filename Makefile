@@ -23,7 +23,7 @@ validation: $(VENV)/.test $(NAMASTER_PYTHON)
 	NAMASTER_PYTHON=$(NAMASTER_PYTHON) $(BIN)/pytest -m validation
 
 integration: $(VENV)/.test .tools/seaweedfs/bin/weed
-	$(WITH_TOOLS) OMP_NUM_THREADS=1 $(BIN)/pytest -m seaweedfs
+	$(WITH_TOOLS) OMP_NUM_THREADS=1 $(BIN)/pytest -m "seaweedfs or slow"
 
 notebooks: $(VENV)/.test $(VENV)/.notebooks
 	PATH="$(abspath $(BIN)):$$PATH" OMP_NUM_THREADS=1 $(BIN)/pytest -m notebooks tests/test_notebooks.py

@@ -56,7 +56,7 @@ def test_a_run_makes_the_standard_products_and_every_analysis_as_python_does(tmp
         polarized = cubesep.downgrade(cube, 8, 1000)
         same(f"{kind}_pol_nilc", polarized, "maps")
         same(f"{kind}_n4_nilc", cubesep.downgrade(cube, 4), "maps")
-        same(f"{kind}_eb_n4_nilc".removeprefix("cmb_"), cubesep.eb_maps(polarized, 4), "maps")
+        same(f"{kind}_eb_n4_nilc".removeprefix("cmb_"), cubesep.eb_maps(cube, 4), "maps")
     assert not read("eb_nilc")[0]["transfer"][:, :4].any()
     same("n_point_nilc", cubesep.NPoint(nside=4).run(*cubes, mask=common, weights=np.linspace(0.2, 1, 3072)), "value")
     templates = cubesep.Templates(channels="353-143").run(

@@ -104,6 +104,7 @@ def the_papers_run(folder, factor, realizations, methods, analyses):
     return catalog, errors
 
 
+@pytest.mark.slow
 def test_the_papers_run_at_a_thirty_second_of_its_resolution(tmp_path):
     """With SEVEM, as the paper's needlet bands hold too few modes at this size."""
     catalog, errors = the_papers_run(tmp_path, 32, 1, ["sevem"], [])

@@ -220,6 +220,7 @@ def test_an_ensemble_grows_and_shrinks_without_recomputing(tmp_path, store_url):
             np.testing.assert_allclose(found["maps"], expected.sel(realization=list(numbers)), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_inputs_on_s3_are_found_and_no_secret_is_stored(tmp_path, bucket, moto, finished):
     recipe, s3 = (
         write_project(tmp_path, store={"url": f"{bucket}/store", "endpoint_url": moto}),

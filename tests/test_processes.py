@@ -31,6 +31,7 @@ def map_chunks(store):
     return {path: path.stat().st_mtime_ns for path in chunks if path.is_file() and path.suffix != ".partial"}
 
 
+@pytest.mark.slow
 def test_after_kill_9_a_rerun_finishes_only_what_is_missing(tmp_path):
     recipe, killed, whole = tmp_path / "job.yaml", tmp_path / "killed", tmp_path / "whole"
     recipe.write_text(yaml.safe_dump(RECIPE))
@@ -78,6 +79,7 @@ def test_a_fault_on_a_worker_is_one_line_and_loses_nothing(tmp_path):
     assert command_process("run", recipe, "--dry-run").stdout.count("reuse") == 4
 
 
+@pytest.mark.slow
 def test_the_demo_says_what_it_made_and_how_well(tmp_path):
     result = command_process("demo", cwd=tmp_path)
     assert result.returncode == 0

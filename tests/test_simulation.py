@@ -79,6 +79,7 @@ def test_deflection_moves_temperature_along_the_gradient_of_the_potential():
     assert rms(found - t - first_order) < 0.03 * rms(first_order)
 
 
+@pytest.mark.slow
 def test_lensed_bb_matches_camb_within_3_percent():
     measured = np.mean([power_spectrum(draw_lensed(2, n, Cosmology(), 1000, 3)) for n in range(3)], axis=0)
     ratios = (measured / np.maximum(fiducial_spectra(1000)[:3], 1e-30))[:, 100:1000].reshape(3, 9, 100).mean(axis=-1)
