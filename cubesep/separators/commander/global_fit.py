@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.linalg import qr
-from scipy.stats import chi2, trim_mean
+from scipy.stats import trim_mean
 
 from cubesep.separators.commander.pixels import Fit, jacobians, signal
 from cubesep.separators.commander.setting import GAIN, GLOBALS, SHIFT, Setting
+from cubesep.separators.gains import judged_gains
 from cubesep.sphere.dipole import dipole_basis
 from cubesep.sphere.healpix import ring_base
 
@@ -21,8 +22,6 @@ _GAIN_BIAS = 0.001  # from a wrong model, alike over the sky: it grows with the 
 _SPECTRAL_FREEDOM = 0.02
 _GLOBAL_PIXELS = 10_000
 _OFFSET_PRIOR = 1e4  # times the channel's scatter over the sample: it only keeps the equations regular
-_LARGEST_GAIN_ERROR = 0.005
-_CHANCE = 1e-3
 _MOST_STEPS = 20
 _PIXEL_SLACK = 0.003  # in χ², by which a pixel may miss its maximum
 
@@ -152,11 +151,8 @@ def fit_globals(setting: Setting, sample: Sample, priors: Priors) -> dict[str, A
         dilution = (sample.data[:, 0] - fit.parameters[0]).var(axis=1) / fit.parameters[0].var()
         bias = _GAIN_BIAS**2 * (4 * (_excess(fitted, fit) - 1) + dilution)
         gain_covariance = gain_covariance + np.diag((width[:, GAIN] > 0) * bias)
-    known = (width[:, GAIN] > 0) & (np.diag(gain_covariance) < _LARGEST_GAIN_ERROR**2)
-    excess, among = gains[known] - 1, np.ix_(known, known)
-    if not known.any() or chi2.sf(excess @ np.linalg.solve(gain_covariance[among], excess), known.sum()) > _CHANCE:
-        known[:] = False
-    known &= (gains - 1) ** 2 > _SIGMAS**2 * np.diag(gain_covariance)
+    known, differ = judged_gains(gains, gain_covariance)
+    known &= differ & ((gains - 1) ** 2 > _SIGMAS**2 * np.diag(gain_covariance))
     start[:, GAIN] = np.where(known, gains, 1)
     width[:, GAIN] = 0
     fitted, covariance, following, converged = _maximum(replace(setting, instrument=start), sample, width)

@@ -28,6 +28,7 @@ from cubesep.separators.commander.solution import CommanderSolution, joined
 from cubesep.separators.components import BUILT_IN, CANDIDATES, Component, resolved
 from cubesep.separators.coverage import Coverage
 from cubesep.separators.distinct import after, checked_distinct
+from cubesep.separators.gains import reference_channel
 from cubesep.separators.noise import channel_noise
 from cubesep.separators.resolution import Resolution
 from cubesep.separators.solution import (
@@ -134,14 +135,13 @@ class Commander(Separator):
         offsets, references = (
             given and [names.index(name) for name in given] for given in (options.offset_references, options.references)
         )
-        main = int(np.abs(np.log(freq / 143)).argmin())
         own = [name for name, one in (self.components or {}).items() if one.parameters or one.law]
         model = graph.tables.model
         movable = ~np.isin(np.array(graph.parameters)[model.owner], own) & (
             np.arange(model.owner.size) >= model.amplitudes
         )
         widths = (options.offsets, options.gain_prior, options.shift_prior)
-        return Priors(*widths, offsets or None, references or None, movable, main)
+        return Priors(*widths, offsets or None, references or None, movable, reference_channel(freq.tolist()))
 
     def _components(self, levels: Sequence[Level]) -> dict[str, Component]:
         """Every component that some level may fit, the main ones first."""

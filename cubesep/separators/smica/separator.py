@@ -21,6 +21,7 @@ from cubesep.separators.confidence import Confidence, confidence_masks
 from cubesep.separators.constrained import Constrained
 from cubesep.separators.coverage import Coverage
 from cubesep.separators.distinct import after, checked_distinct
+from cubesep.separators.gains import reference_channel
 from cubesep.separators.harmonic import Group, masked_reach, weighted_sum
 from cubesep.separators.laws import laws_of
 from cubesep.separators.resolution import Resolution, cmb_channels
@@ -195,7 +196,8 @@ class SMICA(Constrained):
             return shared_value(
                 {"calibration": ones, "calibration_error": ones * np.nan, "gain": ones, "converged": True}
             )
-        reference = options.reference or min(cubes, key=lambda name: abs(math.log(cubes[name].attrs["freq_ghz"] / 143)))
+        freq_ghz = [cube.attrs["freq_ghz"] for cube in cubes.values()]
+        reference = options.reference or list(cubes)[reference_channel(freq_ghz)]
         check_known([reference], cubes)
         data = task(Data.part, group.data(options.sky_fraction), group.bins.used.all(axis=1))
         return task(steps.calibration, data, list(cubes).index(reference), options.rank, self.iterations)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.stats import chi2
 
+from cubesep.separators.gains import judged_gains
 from cubesep.separators.least_variance import least_variance, least_variance_of
 from cubesep.separators.smica.matching import (
     Data,
@@ -20,7 +21,6 @@ from cubesep.separators.smica.matching import (
 )
 from cubesep.sphere.bins import Band, binned
 
-_LARGEST_GAIN_ERROR = 0.005
 _CHANCE = 1e-3
 _GROSS_MISMATCH = 30
 _NEGLIGIBLE_SHARE = 0.02
@@ -52,25 +52,18 @@ class Bins(NamedTuple):
         return Data(covariance, np.diff(self.edges**2) * share_of_modes, len(spectra) // len(self.reach))
 
 
-def _rising_ranks(data: Data, largest: int, iterations: int, free_gains: tuple[int, ...] = ()) -> Iterator[Model]:
+def _rising_ranks(data: Data, rank: int | None, iterations: int, free_gains: tuple[int, ...] = ()) -> list[Model]:
+    """Up to `rank`, or else to the first whose mismatch chance explains: more templates would only fit the noise."""
     start = Model(data, np.ones(data.channels), np.empty((data.fields, data.channels, 0)), data.first_guess)
-    model = replace(start, free_gains=free_gains)
-    for _ in range(largest):
-        model = fit(with_one_more_template(model), iterations)
-        yield model
-
-
-def _until_matched(models: Iterator[Model]) -> list[Model]:
-    """Up to the first whose mismatch chance explains: more templates would only fit the noise."""
-    kept = []
-    for model in models:
-        kept.append(model)
-        if chi2.sf(model.mismatch.sum(), max(1, model.degrees_of_freedom.sum())) > _CHANCE:
+    model, models = replace(start, free_gains=free_gains), []
+    for _ in range(rank or _largest_rank(data.channels)):
+        models.append(model := fit(with_one_more_template(model), iterations))
+        if not rank and chi2.sf(model.mismatch.sum(), max(1, model.degrees_of_freedom.sum())) > _CHANCE:
             break
-    return kept
+    return models
 
 
-def largest_rank(channels: int) -> int:
+def _largest_rank(channels: int) -> int:
     """With one template fewer than channels, the model can match anything. Few channels need that all the same."""
     return min(channels - 1 if channels <= 4 else channels - 2, LARGEST_RANK)
 
@@ -78,17 +71,14 @@ def largest_rank(channels: int) -> int:
 def calibration(data: Data, reference: int, rank: int | None, iterations: int) -> dict[str, Any]:
     """The first fit: a, relative to the `reference` channel. `gain` is a if it differs from ones beyond chance."""
     free = tuple(c for c in range(data.channels) if c != reference)
-    models = _rising_ranks(data, rank or largest_rank(data.channels), iterations, free)
-    model = (list(models) if rank else _until_matched(models))[-1]
+    model = _rising_ranks(data, rank, iterations, free)[-1]
     # What the model misses acts as more noise.
     covariance = model.shared_covariance[: len(free), : len(free)]
     covariance = covariance * max(1, model.mismatch.sum() / max(1, model.degrees_of_freedom.sum()))
     error = np.insert(np.sqrt(np.diag(covariance)), reference, 0)
-    known = error[list(free)] < _LARGEST_GAIN_ERROR
+    known, differs = judged_gains(model.gain[list(free)], covariance)
     free = tuple(np.array(free)[known].tolist())
-    excess = model.gain[list(free)] - 1
-    differs = bool(free) and chi2.sf(excess @ np.linalg.solve(covariance[known][:, known], excess), len(free)) < _CHANCE
-    start = np.where(error < _LARGEST_GAIN_ERROR, model.gain, 1)
+    start = np.where(np.isin(np.arange(data.channels), free), model.gain, 1)
     gain = fit(replace(model, gain=start, free_gains=free), iterations).gain
     return {
         "calibration": gain,
@@ -126,8 +116,7 @@ def spectra_and_weights(
     """
     count, fields, used = len(data.modes), data.fields, bins.used
     low = used.all(axis=1) & (bins.centres <= max(choices.foreground_lmax, bins.centres[0]))
-    ranks = _rising_ranks(data.part(low), choices.rank or largest_rank(data.channels), choices.iterations)
-    models = list(ranks) if choices.rank else _until_matched(ranks)
+    models = _rising_ranks(data.part(low), choices.rank, choices.iterations)
     importance = np.diff(bins.edges**2) * binned(output**2, bins.edges) / (4 * np.pi)
     errors = predicted_errors(models, importance[low])
     # A model that is far from the data is no guide to its own error.
