@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,14 +16,17 @@ _SAMPLED_PIXELS = 3072
 _ROUNDING = 1e-14  # of float32 maps, in variance
 
 
-def checked_distinct(cubes: Mapping[str, xr.Dataset], fields: int, first: int = 0) -> Any:
-    """A delayed check that no channel is blank, or a copy or a combination of others. With `first` = 1, not in I."""
+def if_distinct(values: Iterable[Any], cubes: Mapping[str, xr.Dataset], fields: int, first: int = 0) -> list[Any]:
+    """Delayed values, held back until no channel proves blank, or a copy or a combination of others.
+
+    With `first` = 1, I is not checked.
+    """
     samples = [task(_sampled, whole_block(as_lazy(split_maps(cube))), fields) for cube in cubes.values()]
-    return task(_check, samples, list(cubes), [cube.attrs["nside"] for cube in cubes.values()], first)
+    check = task(_check, samples, list(cubes), [cube.attrs["nside"] for cube in cubes.values()], first)
+    return [task(_after, value, check) for value in values]
 
 
-def after(value: Any, check: None) -> Any:
-    """As a task, holds a value back until a check has passed."""
+def _after(value: Any, _: None) -> Any:
     return value
 
 

@@ -15,7 +15,7 @@ from cubesep.cube.lazy import shared_value, task
 from cubesep.cube.schema import FIELDS, labels
 from cubesep.separators.constrained import Targeted
 from cubesep.separators.coverage import Coverage
-from cubesep.separators.distinct import after, checked_distinct
+from cubesep.separators.distinct import if_distinct
 from cubesep.separators.harmonic import Group, HarmonicSolution, masked_reach
 from cubesep.separators.laws import laws_of
 from cubesep.separators.least_variance import least_cross_variance, least_variance_of
@@ -58,7 +58,7 @@ class _GlobalILC(Targeted):
         dataset = self.described(dataset.isel(channel=reach[0] >= 0), cubes, resolution)
         cubes, laws = {name: cubes[name] for name in dataset["channel"].values}, laws_of(dataset)
         sets, deconvolution = self.fitted_harmonics(dataset["channel_lmax"], cubes)
-        alms = [task(after, alm, checked_distinct(cubes, fields)) for alm in sets[0]]
+        alms = if_distinct(sets[0], cubes, fields)
         groups = [Group(g, alms, deconvolution, dataset["channel_lmax"], coverage) for g in range(coverage.groups)]
         parts = []
         for group in groups:

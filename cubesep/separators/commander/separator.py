@@ -27,7 +27,7 @@ from cubesep.separators.commander.setting import GLOBALS
 from cubesep.separators.commander.solution import CommanderSolution, joined
 from cubesep.separators.components import BUILT_IN, CANDIDATES, Component, resolved
 from cubesep.separators.coverage import Coverage
-from cubesep.separators.distinct import after, checked_distinct
+from cubesep.separators.distinct import if_distinct
 from cubesep.separators.gains import reference_channel
 from cubesep.separators.noise import channel_noise
 from cubesep.separators.resolution import Resolution
@@ -113,8 +113,7 @@ class Commander(Separator):
         dataset = self.described(self._layout(cubes, levels, resolution.lmax, fields), cubes, resolution)
         dataset["transfer"][0] *= self.temperature
         alms, deconvolution = channel_harmonics(dataset["channel_lmax"], full_maps(cubes), cubes)
-        distinct = checked_distinct(cubes, fields, first=int(not self.temperature))
-        whole, groups = [task(after, whole_block(alm), distinct) for alm in alms], coverage.groups
+        whole = if_distinct(map(whole_block, alms), cubes, fields, first=int(not self.temperature))
         graphs = [LevelGraph(level, dataset, whole, deconvolution) for level in levels]
         fit = LadderFit(self, graphs, channel_noise(dataset["channel_lmax"], whole, coverage), coverage)
         dataset = dataset.assign(fit.variables())
@@ -124,7 +123,7 @@ class Commander(Separator):
         linear = unmasked.combine(calibrated(alms, unmasked.frozen("gain")), deconvolution)
         dataset = with_offset(dataset, task(operator.sub, hybrid, whole_block(linear)))
         last = {level.rows.start: fit.masks[level.name] for level in levels}
-        masks = task(_confidence, [last.get(group) for group in range(groups)], resolution.nside)
+        masks = task(_confidence, [last.get(group) for group in range(coverage.groups)], resolution.nside)
         fitted = da.from_delayed(hybrid, linear.shape, np.complex64)
         return CommanderSolution(with_mask(dataset, masks, coverage), fitted)
 

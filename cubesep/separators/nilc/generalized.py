@@ -14,7 +14,7 @@ from cubesep.errors import InputError, unknown_name
 from cubesep.options import Listed
 from cubesep.separators.base import check_known, with_mask
 from cubesep.separators.coverage import Coverage
-from cubesep.separators.distinct import after, checked_distinct
+from cubesep.separators.distinct import if_distinct
 from cubesep.separators.laws import laws_of
 from cubesep.separators.least_variance import least_variance
 from cubesep.separators.nilc.bands import domain_sigma
@@ -85,7 +85,7 @@ class GNILC(Needlets):
             raise InputError(f"the beam of channel {min(unused)} reaches the end of no band: add lower ell_peaks")
         cubes, outputs = {name: cubes[name] for name in names}, [n for n in names if n in (self.outputs or names)]
         lazy, deconvolution = channel_harmonics(dataset["channel_lmax"], full_maps(cubes), cubes)
-        alms = [task(after, whole_block(alm), checked_distinct(cubes, fields)) for alm in lazy]
+        alms = if_distinct(map(whole_block, lazy), cubes, fields)
         scale = np.maximum(gaussian_beam(resolution.fwhm_arcmin, resolution.lmax)[:fields], FAINTEST_BEAM**2)
         scale[0] *= np.sqrt(np.arange(resolution.lmax + 1) + 0.5)  # else a band's lowest multipoles would decide
         cmb = task(_with_leak, self.cosmology.spectra(resolution.lmax).lensed[:fields], coverage.share(fields > 1))

@@ -24,7 +24,7 @@ from cubesep.separators.base import (
 )
 from cubesep.separators.covariances import FAINTEST_MASKED_BEAM
 from cubesep.separators.coverage import Coverage
-from cubesep.separators.distinct import after, checked_distinct
+from cubesep.separators.distinct import if_distinct
 from cubesep.separators.resolution import Resolution, channel_reach
 from cubesep.separators.sevem import fitting, sources
 from cubesep.separators.sevem.masks import SEVEMConfidence, brightest_residuals
@@ -94,17 +94,10 @@ class SEVEM(Separator):
 
         unfitted = SEVEMSolution(dataset)
         alms, deconvolution = unfitted.read(full_maps(cubes), cubes)
-        distinct = checked_distinct(cubes, fields)
+        whole = if_distinct(map(whole_block, alms), cubes, fields)
         groups = [
             fitting.Group(
-                unfitted,
-                group,
-                scheme,
-                options[group],
-                [task(after, whole_block(alm), distinct) for alm in alms],
-                deconvolution,
-                coverage,
-                self.source_threshold,
+                unfitted, group, scheme, options[group], whole, deconvolution, coverage, self.source_threshold
             )
             for group, scheme in enumerate(schemes)
         ]

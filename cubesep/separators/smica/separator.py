@@ -20,7 +20,7 @@ from cubesep.separators.base import check_known, cleaned_noise, with_mask
 from cubesep.separators.confidence import Confidence, confidence_masks
 from cubesep.separators.constrained import Constrained
 from cubesep.separators.coverage import Coverage
-from cubesep.separators.distinct import after, checked_distinct
+from cubesep.separators.distinct import if_distinct
 from cubesep.separators.gains import reference_channel
 from cubesep.separators.harmonic import Group, masked_reach, weighted_sum
 from cubesep.separators.laws import laws_of
@@ -107,7 +107,7 @@ class SMICA(Constrained):
         dataset = self.described(dataset, cubes, resolution)
         cubes = {name: cubes[name] for name in dataset["channel"].values}
         alms, deconvolution = channel_harmonics(dataset["channel_lmax"], full_maps(cubes), cubes)
-        whole, laws = [task(after, whole_block(alm), checked_distinct(cubes, fields)) for alm in alms], laws_of(dataset)
+        whole, laws = if_distinct(map(whole_block, alms), cubes, fields), laws_of(dataset)
         groups = [
             _Group(edges, g, whole, deconvolution, dataset["channel_lmax"], coverage) for g in range(coverage.groups)
         ]
