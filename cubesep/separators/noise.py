@@ -18,7 +18,7 @@ from cubesep.instrument.unshared_noise import unshared_spectra
 from cubesep.separators.coverage import Coverage
 from cubesep.separators.solution import channel_harmonics
 from cubesep.sphere.alm import lmax_of, power_spectrum
-from cubesep.sphere.bins import bin_edges, binned
+from cubesep.sphere.bins import bin_centres, bin_edges, binned, interpolated
 from cubesep.sphere.footprint import over_own_footprint
 from cubesep.sphere.healpix import analyse, nside_of, pixel_arcmin
 from cubesep.sphere.resample import pixel_means, resample
@@ -79,14 +79,13 @@ def _pattern(variance: np.ndarray) -> np.ndarray:
 def _measured(difference: np.ndarray, alm: np.ndarray, footprint_shares: Sequence[float]) -> ChannelNoise:
     """`alm` are the difference's harmonics as other methods take them, which on a footprint hold a collar too."""
     lmax = lmax_of(alm.shape[1])
-    edges, ell = bin_edges(lmax, 400, 0.1), np.arange(lmax + 1)
+    edges = bin_edges(lmax, 400, 0.1)
     difference, squares, shares = over_own_footprint(difference)
     if min(footprint_shares) < 1 or len(alm) < len(difference):
         power = power_spectrum(analyse(difference, lmax)) / shares
     else:
         power = power_spectrum(alm)
-    power = binned(_by_group(power), edges)
-    spectrum = np.array([np.interp(ell, binned(ell, edges), row) for row in power])
+    spectrum = interpolated(binned(_by_group(power), edges), bin_centres(edges), lmax)
     return ChannelNoise(spectrum, _pattern(_by_group(squares)))
 
 

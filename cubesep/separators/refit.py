@@ -17,7 +17,7 @@ from cubesep.separators.base import Separator
 from cubesep.separators.covariances import apodized, masked
 from cubesep.separators.solution import Solution
 from cubesep.sphere.alm import power_spectrum
-from cubesep.sphere.bins import bin_edges, binned
+from cubesep.sphere.bins import bin_centres, bin_edges, bin_limits, binned
 from cubesep.sphere.gauss_grid import gauss_grid
 from cubesep.sphere.healpix import analyse, npix_of, nside_of
 from cubesep.sphere.resample import wholly_inside
@@ -82,8 +82,7 @@ def refit(
     result = solution.cube(pairs[:, :fields], {"realization": numbers[0]}, transfer)
     for index, name in enumerate(_SPECTRA):
         result[name] = ("realization", "field", "ell_bin"), spectra[:, index * fields : (index + 1) * fields]
-    limits = {"ell_min": ("ell_bin", edges[:-1]), "ell_max": ("ell_bin", edges[1:] - 1)}
-    return result.assign_coords({"ell_bin": binned(np.arange(edges[-1]), edges), **limits})
+    return result.assign_coords({"ell_bin": bin_centres(edges), **bin_limits("ell_bin", edges)})
 
 
 def refit_bias(refits: xr.Dataset) -> xr.Dataset:

@@ -37,3 +37,27 @@ def binned(spectra: np.ndarray, edges: np.ndarray) -> np.ndarray:
     """The mean of (..., ell) in each bin, with every mode counting alike."""
     modes = 2 * np.arange(edges[-1]) + 1
     return np.add.reduceat(spectra[..., : edges[-1]] * modes, edges[:-1], axis=-1) / np.add.reduceat(modes, edges[:-1])
+
+
+def bin_centres(edges: np.ndarray) -> np.ndarray:
+    """The mean multipole of each bin's modes."""
+    return binned(np.arange(edges[-1]), edges)
+
+
+def bin_middles(edges: np.ndarray) -> np.ndarray:
+    """Halfway between each bin's first and last multipoles."""
+    return (edges[:-1] + edges[1:] - 1) / 2
+
+
+def bin_limits(dim: str, edges: np.ndarray) -> dict[str, tuple[str, np.ndarray]]:
+    """Each bin's first and last multipoles, as coordinates along `dim`."""
+    return {"ell_min": (dim, edges[:-1]), "ell_max": (dim, edges[1:] - 1)}
+
+
+def interpolated(values: np.ndarray, centres: np.ndarray, lmax: int) -> np.ndarray:
+    """Values (..., bin) at every multipole: linear between the bins' centres, and level beyond them.
+
+    >>> interpolated(np.array([[0, 4]]), np.array([1, 3]), 4)
+    array([[0., 0., 2., 4., 4.]])
+    """
+    return np.apply_along_axis(lambda row: np.interp(np.arange(lmax + 1), centres, row), -1, values)

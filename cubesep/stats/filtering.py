@@ -6,7 +6,7 @@ import numpy as np
 
 from cubesep.errors import InputError
 from cubesep.sphere.alm import alm_size, power_spectrum
-from cubesep.sphere.bins import bin_edges, binned
+from cubesep.sphere.bins import bin_centres, bin_edges, binned, interpolated
 from cubesep.sphere.healpix import analyse, nside_of, synthesize
 from cubesep.sphere.inpaint import Inpainter
 from cubesep.sphere.windows import ratio
@@ -59,13 +59,9 @@ def noise_power(powers: np.ndarray, signal: np.ndarray) -> np.ndarray:
 
     It is that of the noise, and any significant excess: what the mask's edges leak, or noise that was not given apart.
     """
-    ell = np.arange(signal.shape[1])
-    edges, (total, noise) = bin_edges(ell[-1], _MODES_PER_BIN, _BIN_WIDTH), powers.mean(axis=0)
-
-    def smooth(values: np.ndarray) -> np.ndarray:
-        return np.array([np.interp(ell, binned(ell, edges), row) for row in values])
-
-    expected = signal + smooth(binned(noise, edges))
+    lmax, (total, noise) = signal.shape[1] - 1, powers.mean(axis=0)
+    edges = bin_edges(lmax, _MODES_PER_BIN, _BIN_WIDTH)
+    expected = signal + interpolated(binned(noise, edges), bin_centres(edges), lmax)
     scatter = np.sqrt(2 / (len(powers) * np.diff(edges**2)))
     excess = np.maximum(binned(ratio(total, expected), edges) * (1 - 3 * np.minimum(scatter, 0.3)), 1)
-    return expected * smooth(excess) - signal
+    return expected * interpolated(excess, bin_centres(edges), lmax) - signal

@@ -8,13 +8,13 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 
-from cubesep.cube.lazy import as_lazy, map_rows, task, whole_block
+from cubesep.cube.lazy import as_lazy, lazy_variables, map_rows, task, whole_block
 from cubesep.cube.masks import analysis_masks
 from cubesep.cube.schema import FIELDS, labels, split_maps, validate
 from cubesep.cube.splits import half_difference, pairs_of
 from cubesep.errors import InputError
 from cubesep.sphere.alm import power_spectrum
-from cubesep.sphere.bins import bin_edges, binned
+from cubesep.sphere.bins import bin_centres, bin_edges, bin_limits, binned, interpolated
 from cubesep.sphere.healpix import analyse, nside_of
 from cubesep.sphere.resample import resample
 from cubesep.sphere.windows import last_above, ratio
@@ -53,13 +53,9 @@ class Mismatch(Analysis):
         found = task(
             _compare, data_noise, power(noise, stokes), power(split_maps(cmb), 1), power(split_maps(mc_cmb), 1)
         )
-        sizes = {"field": stokes, "bin": edges.size - 1}
-        variables = {
-            name: (dims, da.from_delayed(task(dict.get, found, name), tuple(sizes[dim] for dim in dims), float))
-            for name, dims in _VARIABLES.items()
-        }
-        coords = {"field": labels(FIELDS[:stokes]), "ell": ("bin", binned(np.arange(lmax + 1), edges))}
-        result = xr.Dataset(variables, {**coords, "ell_min": ("bin", edges[:-1]), "ell_max": ("bin", edges[1:] - 1)})
+        variables = lazy_variables(found, {"field": stokes, "bin": edges.size - 1}, **_VARIABLES)
+        coords = {"field": labels(FIELDS[:stokes]), "ell": ("bin", bin_centres(edges)), **bin_limits("bin", edges)}
+        result = xr.Dataset(variables, coords)
         return result.assign(noise_deficit=1 - 1 / result["noise_factor"]).assign_attrs(pair=pair)
 
     def summary(self, result: xr.Dataset) -> str:
@@ -74,12 +70,9 @@ class Mismatch(Analysis):
 
 
 _VARIABLES = {
-    "noise_factor_by_ell": ("field", "bin"),
-    "noise_sigma_by_ell": ("field", "bin"),
-    "noise_factor": ("field",),
-    "noise_sigma": ("field",),
-    "cmb_factor": (),
-    "cmb_sigma": (),
+    **dict.fromkeys(("noise_factor_by_ell", "noise_sigma_by_ell"), ("field bin", float)),
+    **dict.fromkeys(("noise_factor", "noise_sigma"), ("field", float)),
+    **dict.fromkeys(("cmb_factor", "cmb_sigma"), ("", float)),
 }
 
 
@@ -109,8 +102,8 @@ def _compare(data_noise: np.ndarray, noise: np.ndarray, data: np.ndarray, cmb: n
         "noise_sigma_by_ell": np.sqrt(measured) * scatter / 2,
         "noise_factor": np.sqrt(overall),
         "noise_sigma": np.sqrt(overall) * overall_scatter / 2,
-        "cmb_factor": np.array(np.sqrt(cmb_power)),
-        "cmb_sigma": np.array(np.sqrt(cmb_power / precision.sum()) / 2),
+        "cmb_factor": np.sqrt(cmb_power),
+        "cmb_sigma": np.sqrt(cmb_power / precision.sum()) / 2,
     }
 
 
@@ -149,7 +142,7 @@ def _noise_window(
     departure = by_ell - overall[:, None]
     chi2 = ((departure / sigma) ** 2).sum(axis=1, keepdims=True)
     shrunk = overall[:, None] + departure * np.maximum(0, 1 - ratio(np.array(centres.size + 1.0), chi2))
-    return np.array([np.interp(np.arange(lmax + 1), centres, row) for row in shrunk])
+    return interpolated(shrunk, centres, lmax)
 
 
 def _filtered_maps(maps: np.ndarray, window: np.ndarray) -> np.ndarray:

@@ -31,7 +31,7 @@ from cubesep.separators.smica.solution import SMICASolution
 from cubesep.separators.smica.steps import Bins, Choices
 from cubesep.separators.solution import Solution, channel_harmonics, full_maps, with_offset
 from cubesep.sphere.alm import alm_size
-from cubesep.sphere.bins import bin_edges
+from cubesep.sphere.bins import bin_centres, bin_edges, bin_limits, interpolated
 from cubesep.sphere.detection import find_sources
 from cubesep.sphere.windows import ratio
 
@@ -169,14 +169,13 @@ class SMICA(Constrained):
                 names = ", ".join(np.array(list(cubes))[reach[0 if count == counts[0] else -1] >= 0])
                 raise InputError(f"too few channels: smica's {label} {rank} needs {rank + 1}, but it has {names}")
         templates = np.arange(1, min(counts[0] - 1, steps.LARGEST_RANK) + 1)
-        coords = {"field": labels(FIELDS[:fields]), "input_field": labels(FIELDS[:fields]), "channel": labels(cubes)}
-        coords |= {"template": templates, "other_template": templates, "step": labels(_STEPS)}
-        coords |= {"ell_bin": Bins(edges, reach[0]).centres}
-        limits = {"ell_min": ("ell_bin", edges[:-1]), "ell_max": ("ell_bin", edges[1:] - 1)}
+        coords: dict[str, Any] = dict.fromkeys(("field", "input_field"), labels(FIELDS[:fields]))
+        coords |= {"channel": labels(cubes), "template": templates, "other_template": templates, "step": labels(_STEPS)}
+        coords |= {"ell_bin": bin_centres(edges), **bin_limits("ell_bin", edges)}
         laws = self.laws(
             cubes, Bins(edges, reach[0]).bands, np.array([Bins(edges, row).used for row in reach]), "ell_bin"
         )
-        dataset = laws.assign(channel_lmax=(("field", "channel"), reach)).assign_coords(coords).assign_coords(limits)
+        dataset = laws.assign(channel_lmax=(("field", "channel"), reach)).assign_coords(coords)
         return dataset.isel(channel=reach[0] >= 0), edges
 
     def _sources(self, group: _Group, cubes: Mapping[str, xr.Dataset]) -> list[Any]:
@@ -242,9 +241,8 @@ def _fit(
     result = steps.spectra_and_weights(
         Data(data.covariance / gain / gain[:, None], data.modes, data.fields), bins, output, choices, laws
     )
-    ell = np.arange(output.size)
-    smooth = np.apply_along_axis(lambda values: np.interp(ell, bins.centres, values), -1, result["weights"])
-    weights = smooth.reshape(data.fields, -1, data.fields, ell.size).transpose(2, 0, 1, 3)
+    smooth = interpolated(result["weights"], bins.centres, output.size - 1)
+    weights = smooth.reshape(data.fields, -1, data.fields, output.size).transpose(2, 0, 1, 3)
     return result | {
         "weights": weights,
         "converged": [calibration["converged"] or data.fields > 1, *result["converged"]],

@@ -19,7 +19,7 @@ from cubesep.separators.smica.matching import (
     fit,
     with_one_more_template,
 )
-from cubesep.sphere.bins import Band, binned
+from cubesep.sphere.bins import Band, bin_centres, binned
 
 _CHANCE = 1e-3
 _GROSS_MISMATCH = 30
@@ -33,7 +33,7 @@ class Bins(NamedTuple):
 
     @property
     def centres(self) -> np.ndarray:
-        return binned(np.arange(self.edges[-1]), self.edges)
+        return bin_centres(self.edges)
 
     @property
     def used(self) -> np.ndarray:

@@ -17,7 +17,7 @@ from cubesep.cube.passes import self_contained, summed_and_listed
 from cubesep.cube.schema import map_cube, on_healpix
 from cubesep.errors import InputError
 from cubesep.sphere.alm import alm_size
-from cubesep.sphere.bins import binned
+from cubesep.sphere.bins import bin_limits, bin_middles, binned
 from cubesep.stats.base import paired_maps
 from cubesep.stats.filtered import FilteredAnalysis, measured_powers
 from cubesep.stats.lensing.estimators import Lensing, Window
@@ -56,9 +56,8 @@ class LensingB(FilteredAnalysis):
         members = self_contained(map_rows(_member_crosses, (1, self.bins), float, skies, lensing, tally, edges=edges))
         found = task(_estimates, whole_block(data), lensing, tally, whole_block(members), edges)
         coords = {
-            "ell": (edges[:-1] + edges[1:] - 1) / 2,
-            "ell_min": ("ell", edges[:-1]),
-            "ell_max": ("ell", edges[1:] - 1),
+            "ell": bin_middles(edges),
+            **bin_limits("ell", edges),
             "multipole": np.arange(lmax + 1),
             "realization": mc_cmb["realization"].values,
         }

@@ -10,6 +10,7 @@ import xarray as xr
 
 from cubesep.cube.schema import labels
 from cubesep.errors import InputError, unknown_name
+from cubesep.sphere.bins import bin_limits, bin_middles
 from cubesep.stats.spectra.estimators import band_means
 from cubesep.stats.spectra.pseudo import SPECTRA
 
@@ -18,9 +19,8 @@ BAND, BAND_BY_BAND, WINDOW = "spectrum ell", "spectrum ell spectrum_2 ell_2", "s
 
 
 def band_dataset(variables: Any, spectra: Sequence[str], edges: np.ndarray, **attrs: Any) -> xr.Dataset:
-    centres = (edges[:-1] + edges[1:] - 1) / 2
     coords: dict[str, Any] = {name: labels(spectra) for name in ("spectrum", "spectrum_2", "true_spectrum")}
-    coords |= {"ell": centres, "ell_2": centres, "ell_min": ("ell", edges[:-1]), "ell_max": ("ell", edges[1:] - 1)}
+    coords |= {"ell": bin_middles(edges), "ell_2": bin_middles(edges), **bin_limits("ell", edges)}
     dataset = xr.Dataset(variables, coords, {"unit": "uK_CMB^2", "lmax": int(edges[-1]) - 1, **attrs})
     return dataset.assign_coords(multipole=np.arange(dataset.sizes["multipole"]))
 

@@ -16,7 +16,7 @@ from scipy.interpolate import make_interp_spline
 from scipy.special import roots_legendre
 
 from cubesep.sphere.alm import power_spectrum
-from cubesep.sphere.bins import bin_edges, binned
+from cubesep.sphere.bins import bin_centres, bin_edges, binned
 from cubesep.sphere.healpix import analyse, nside_of
 from cubesep.sphere.resample import pixel_means
 from cubesep.sphere.windows import ratio
@@ -68,7 +68,7 @@ def _scaled_to(measured: np.ndarray, shape: np.ndarray, bins: tuple[int, float])
         factor = binned(ratio(measured, shape), edges)
         logarithm = np.log(np.maximum(factor, 1e-6 * np.abs(factor).max(axis=1, keepdims=True) + 1e-30))
         if edges.size > 2:
-            centres = binned(ell, edges)
+            centres = bin_centres(edges)
             logarithm = make_interp_spline(centres, logarithm, k=1, axis=1)(np.maximum(ell, centres[0]))
         shape = shape * np.exp(logarithm) * factor.any(axis=1, keepdims=True)
     return shape
