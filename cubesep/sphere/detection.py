@@ -13,8 +13,9 @@ from scipy.special import j0
 from cubesep.sphere.alm import filtered, lmax_of
 from cubesep.sphere.gauss_grid import GaussGrid
 from cubesep.sphere.healpix import nside_of, ring_base, ring_to_nested, synthesize
-from cubesep.sphere.points import displaced, values_at
+from cubesep.sphere.points import displaced, pixel_values, values_at
 from cubesep.sphere.resample import mostly_inside
+from cubesep.sphere.windows import cosine_rise
 
 _SCALES = 2 ** np.arange(-1.5, 1.1, 0.5)  # the wavelet's width over the beam's
 _SAMPLED_RINGS = 12
@@ -45,7 +46,7 @@ def mexican_hat(scale: float, transfer: np.ndarray) -> np.ndarray:
     """The window of a wavelet `scale` radians wide, scaled so that a filtered source peaks at its integral."""
     ell = np.arange(transfer.size)
     x = ell * (ell + 1) / 2 * scale**2
-    taper = np.sin(np.pi / 2 * np.clip(4 * (1 - ell / ell.size), 0, 1)) ** 2  # a sharp end would ring
+    taper = 1 - cosine_rise(0.75 * ell.size, ell.size, ell.size - 1)  # a sharp end would ring
     window = x**2 * np.exp(-x) * taper * (ell >= 2)
     return window / ((window * transfer) @ (2 * ell + 1) / (4 * np.pi))
 
@@ -71,17 +72,14 @@ def find_sources(
     window = best_wavelet(alm, transfer, inside)
     nside, transfer = _nside_for(window.size), transfer[: window.size]
     maps, base = synthesize(filtered(alm, window), nside), ring_base(nside)
-    height = maps[0] if len(maps) == 1 else _length(maps)
+    height = height_of(maps)
     seen = mostly_inside(inside, nside)
     patch_rms = _patch_rms(np.abs(height), len(maps), seen)
-    patches = ring_base(nside_of(patch_rms.size))
     # P's tail is heavier: this keeps the rate of chance peaks.
     threshold = math.sqrt(threshold**2 + (len(maps) - 1) * 2 * math.log(2.5 * threshold))
 
     pixels = np.flatnonzero(seen & (height > _LOST_BETWEEN_PIXELS * threshold * patch_rms.min()))
-    pixels = pixels[
-        height[pixels] > _LOST_BETWEEN_PIXELS * threshold * patch_rms[patches.ang2pix(base.pix2ang(pixels))]
-    ]
+    pixels = pixels[height[pixels] > _LOST_BETWEEN_PIXELS * threshold * pixel_values(patch_rms, base.pix2ang(pixels))]
     neighbours = base.neighbors(pixels)
     pixels = pixels[((height[neighbours] < height[pixels, None]) | (neighbours < 0)).all(axis=1)]
     if not pixels.size:
@@ -92,10 +90,10 @@ def find_sources(
 
     # Cirrus is clumpy: the rms at a peak can be well above its patch's. That shows around it, and in the brightness.
     turn = np.exp(2j * np.pi * np.arange(48) / 48) * width * np.tile([6, 8, 10], 16)
-    around = height[base.ang2pix(displaced(angles[:, None], np.stack([turn.real, turn.imag], axis=-1)))]
+    around = pixel_values(height, displaced(angles[:, None], np.stack([turn.real, turn.imag], axis=-1)))
     annulus_rms = np.sqrt((around**2).mean(axis=1) / len(maps))
     cirrus_rms = _rms_at_like_brightness(alm, transfer, height, seen, _BACKGROUND_SCALE * width, angles, integrals)
-    rms = np.maximum.reduce([patch_rms[patches.ang2pix(angles)], cirrus_rms, annulus_rms / _CHANCE_IN_ANNULUS])
+    rms = np.maximum.reduce([pixel_values(patch_rms, angles), cirrus_rms, annulus_rms / _CHANCE_IN_ANNULUS])
     peak = _length(integrals)
     significance = peak / rms
     real = (significance >= threshold) & ~_is_sidelobe(angles, peak, response, width)
@@ -113,7 +111,7 @@ def measure_sources(
     nside = _nside_for(lmax_of(alm.shape[1]) + 1)
     rms = _patch_rms(_length(synthesize(alm, nside)), len(alm), mostly_inside(inside, nside))
     integrals = values_at(alm, angles)
-    return Detections(angles, integrals, _length(integrals) / rms[ring_base(nside_of(rms.size)).ang2pix(angles)])
+    return Detections(angles, integrals, _length(integrals) / pixel_values(rms, angles))
 
 
 def _nside_for(multipoles: int) -> int:
@@ -135,11 +133,9 @@ def _rms_at_like_brightness(
     smooth, base = synthesize(filtered(alm, smoothing), _nside_for(ell.size)), ring_base(nside_of(height.size))
     sample = np.arange(0, height.size, 1 + np.count_nonzero(seen) // 200_000 * 2)
     sample = sample[seen[sample]]
-    everywhere, under = (
-        smooth[:, ring_base(nside_of(smooth.shape[1])).ang2pix(at)] for at in (base.pix2ang(sample), angles)
-    )
-    under = under - integrals * ((2 * ell + 1) * smoothing @ transfer[: ell.size] / (4 * np.pi))
-    everywhere, under = (values[0] if len(values) == 1 else _length(values) for values in (everywhere, under))
+    own = integrals * ((2 * ell + 1) * smoothing @ transfer[: ell.size] / (4 * np.pi))
+    everywhere = height_of(pixel_values(smooth, base.pix2ang(sample)))
+    under = height_of(pixel_values(smooth, angles) - own)
     order = np.argsort(everywhere)
     groups = np.array_split(order, max(1, min(100, order.size // 1000)))
     rms = [_SIGMA_PER_MEDIAN[len(alm)] * np.median(np.abs(height[sample[group]])) for group in groups]
@@ -147,6 +143,11 @@ def _rms_at_like_brightness(
     # The part that grows with brightness is cirrus, whose peaks are far higher than a Gaussian field's.
     floor = np.quantile(rms, 0.05)
     return np.sqrt(floor**2 + _CIRRUS_TAIL**2 * np.maximum(local**2 - floor**2, 0))
+
+
+def height_of(values: np.ndarray) -> np.ndarray:
+    """I with its sign, or P, from (stokes, ...)."""
+    return values[0] if len(values) == 1 else np.hypot(*values)
 
 
 def _length(values: np.ndarray) -> np.ndarray:
@@ -171,7 +172,7 @@ def _centred(alm: np.ndarray, angles: np.ndarray, width: float) -> tuple[np.ndar
     step, rows = 0.4 * width, np.arange(len(angles))
     grid = np.moveaxis(np.mgrid[-4:5, -4:5], 0, -1).reshape(-1, 2)
     values = values_at(alm, displaced(angles[:, None], step * grid))
-    log = np.log(np.maximum(values[0] if len(alm) == 1 else _length(values), 1e-37))
+    log = np.log(np.maximum(height_of(values), 1e-37))
     best = np.where(np.abs(grid).max(axis=1) < 4, log, -np.inf).argmax(axis=1)
     before, after = (np.stack([log[rows, best + sign * 9], log[rows, best + sign]], axis=1) for sign in (-1, 1))
     slope, curvature = (after - before) / 2, 2 * log[rows, best, None] - before - after

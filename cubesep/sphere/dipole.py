@@ -48,7 +48,7 @@ def fit_dipole(
     # A coarse pixel that is partly masked is off its centre, which a dipole of mK would show. So most of it goes first.
     few = np.flatnonzero(kept)[:: 1 + kept.size // 50_000 * 2]
     rough = np.linalg.lstsq(dipole_basis(nside_of(kept.size), few), values[few])[0]
-    rest = values - synthesize(dipole_harmonics(rough, 1)[None], nside_of(kept.size))[0]
+    rest = values - dipole_map(rough, nside_of(kept.size))
     means = pixel_means(rest * kept, nside)[pixels] / share[pixels]
     return rough + np.linalg.lstsq(solved.T @ basis, solved.T @ means)[0]
 
@@ -59,3 +59,7 @@ def dipole_harmonics(coefficients: np.ndarray, lmax: int) -> np.ndarray:
     alm = np.zeros(alm_size(lmax), np.complex64)
     alm[[0, 1, lmax + 1]] = monopole, z / math.sqrt(3), (1j * y - x) / math.sqrt(6)
     return alm
+
+
+def dipole_map(coefficients: np.ndarray, nside: int) -> np.ndarray:
+    return synthesize(dipole_harmonics(coefficients, 1)[None], nside)[0]

@@ -1,4 +1,4 @@
-"""Point sources: their harmonics, and the discs that they cover."""
+"""Points on the sphere: their harmonics, a field's values there, and the discs around them."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import ducc0
 import numpy as np
 
 from cubesep.sphere.alm import lmax_of
-from cubesep.sphere.healpix import npix_of, ring_base, spin_parts
+from cubesep.sphere.healpix import npix_of, nside_of, ring_base, spin_parts
 from cubesep.sphere.threads import share_of_cores
 
 
@@ -30,6 +30,16 @@ def values_at(alm: np.ndarray, angles: np.ndarray) -> np.ndarray:
             alm=alm, spin=2 * (len(alm) - 1), lmax=lmax, loc=angles.reshape(-1, 2), epsilon=1e-5, nthreads=threads
         )
     return values.reshape(len(alm), *angles.shape[:-1])
+
+
+def pixel_values(maps: np.ndarray, angles: np.ndarray) -> np.ndarray:
+    """What maps (..., cell) of any Nside hold in the pixels under angles (..., [θ, φ])."""
+    return maps[..., ring_base(nside_of(maps.shape[-1])).ang2pix(angles)]
+
+
+def angles_of(longitude: np.ndarray, latitude: np.ndarray) -> np.ndarray:
+    """(point, [θ, φ]) from degrees."""
+    return np.radians(np.column_stack([90 - latitude, longitude % 360]))
 
 
 def displaced(angles: np.ndarray, offsets: np.ndarray) -> np.ndarray:

@@ -17,8 +17,9 @@ from cubesep.cube.schema import channels_of, labels, mask_fields, on_healpix, sp
 from cubesep.errors import unknown_name
 from cubesep.options import Listed
 from cubesep.sphere.detection import find_sources, hole_radii
-from cubesep.sphere.healpix import pixel_arcmin
-from cubesep.sphere.masks import apodized, check_enough_sky, union_of, without_discs
+from cubesep.sphere.healpix import nside_of, pixel_arcmin
+from cubesep.sphere.masks import apodized, check_enough_sky, union_of
+from cubesep.sphere.points import outside_discs
 from cubesep.sphere.windows import last_above
 from cubesep.stats.base import JointAnalysis
 
@@ -120,7 +121,7 @@ def _variants(
 ) -> dict[str, np.ndarray]:
     (quiet, thresholds), sources = scatter, union.copy()
     for angles, radii in holes:
-        sources[1] = without_discs(sources[1], angles, radii)
+        sources[1] &= outside_discs(angles, radii, nside_of(union.shape[1]))
     masks = np.array([union, union & quiet, sources, sources & quiet])
     mask = check_enough_sky(masks[_VARIANTS.index(variant)])
     tapered = np.array([apodized(one, width) for one in mask])

@@ -28,7 +28,8 @@ from cubesep.separators.components import MAIN
 from cubesep.separators.covariances import fainter_share
 from cubesep.separators.coverage import Coverage
 from cubesep.separators.noise import PATTERN_NSIDE, ChannelNoise, variance_through
-from cubesep.sphere.healpix import npix_of, nside_of, ring_base
+from cubesep.sphere.healpix import npix_of, ring_base
+from cubesep.sphere.points import pixel_values
 from cubesep.sphere.resample import pixel_means
 from cubesep.sphere.windows import ratio
 
@@ -239,8 +240,7 @@ def _sampled_pixels(
     nside: int, stride: int, share: np.ndarray, largest_share: float, own: np.ndarray | None
 ) -> np.ndarray:
     pixels = np.arange(0, npix_of(nside), stride)
-    angles = ring_base(nside).pix2ang(pixels)
-    kept = share[ring_base(nside_of(share.size)).ang2pix(angles)] <= largest_share
+    kept = pixel_values(share, ring_base(nside).pix2ang(pixels)) <= largest_share
     if own is not None:
         allowed = pixel_means(own, nside)[pixels] > 0.5
         kept = kept & allowed if (kept & allowed).sum() > 0.2 * allowed.sum() else allowed

@@ -13,7 +13,6 @@ from cubesep.separators.commander.pixels import Fit, jacobians, signal
 from cubesep.separators.commander.setting import GAIN, GLOBALS, SHIFT, Setting
 from cubesep.separators.gains import judged_gains
 from cubesep.sphere.dipole import dipole_basis
-from cubesep.sphere.healpix import ring_base
 
 _SIGMAS = 2
 _MODEL_ERRORS = (0.003, 0.01, 0.03, 0.1)
@@ -53,7 +52,7 @@ def best_components(setting: Setting, sample: Sample, start: np.ndarray | None, 
     must gain more than chance could give it.
     """
     band = (sample.band - sample.band.mean(axis=2, keepdims=True)) / setting.instrument[:, GAIN, None, None]
-    patches = _patches(setting, sample, 4)
+    patches = setting.patches(sample.pixels, 4)
     squares: dict[tuple[bytes, float], np.ndarray] = {}
 
     def square(trial: Setting) -> np.ndarray:
@@ -79,10 +78,6 @@ def best_components(setting: Setting, sample: Sample, start: np.ndarray | None, 
     fit = chosen.fit(sample.data[:, 0], sample.pixels, start)
     error = np.mean(sample.band_variance @ fit.weights**2) * _excess(chosen, fit)
     return {"setting": chosen, "predicted_error": error**0.5}
-
-
-def _patches(setting: Setting, sample: Sample, nside: int) -> np.ndarray:
-    return ring_base(nside).ang2pix(ring_base(setting.nside).pix2ang(sample.pixels))
 
 
 def with_positive_floor(setting: Setting, sample: Sample) -> Setting:
@@ -202,7 +197,7 @@ def _maximum(setting: Setting, sample: Sample, width: np.ndarray) -> tuple[Setti
     following[free] -= inverse * scale * scale[:, None] @ fisher[free]
     variance, moves = np.diag(inverse), (scores[:, free] - scores[:, free].mean(axis=0)) * scale @ inverse
     for nside in (1, 4):
-        patches = _patches(setting, sample, nside)
+        patches = setting.patches(sample.pixels, nside)
         variance = np.maximum(variance, [(np.bincount(patches, column) ** 2).sum() for column in moves.T])
     scale = scale * np.sqrt(variance / np.diag(inverse))
     covariance[np.ix_(free, free)] = inverse * scale * scale[:, None]

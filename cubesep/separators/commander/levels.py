@@ -18,7 +18,8 @@ from cubesep.separators.commander.pixels import signal
 from cubesep.separators.commander.setting import GAIN, Setting
 from cubesep.separators.noise import variance_through
 from cubesep.sphere.alm import filtered
-from cubesep.sphere.healpix import npix_of, nside_of, ring_base, synthesize
+from cubesep.sphere.healpix import npix_of, ring_base, synthesize
+from cubesep.sphere.points import pixel_values
 from cubesep.sphere.resample import pixel_means
 from cubesep.sphere.windows import cut_or_padded
 
@@ -182,12 +183,10 @@ def _first_fitted(maps: Sequence[Sequence[Any]], own: np.ndarray, wanted: bool) 
 def starting_values(setting: Setting, spectral: Sequence[np.ndarray] | None, pixels: np.ndarray) -> np.ndarray | None:
     if spectral is None:
         return None
-    angles, start = (
-        ring_base(setting.nside).pix2ang(pixels),
-        np.zeros((setting.model.mean.size, pixels.size), np.float32),
-    )
+    angles = ring_base(setting.nside).pix2ang(pixels)
+    start = np.zeros((setting.model.mean.size, pixels.size), np.float32)
     for row, values in zip(start[setting.model.amplitudes :], spectral, strict=True):
-        row[:] = values[ring_base(nside_of(values.size)).ang2pix(angles)]
+        row[:] = pixel_values(values, angles)
     return start
 
 

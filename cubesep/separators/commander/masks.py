@@ -10,8 +10,8 @@ from cubesep.separators.commander.ladder import Level
 from cubesep.separators.noise import variance_through
 from cubesep.sphere.constrained import constrained_fill, with_measured_noise
 from cubesep.sphere.detection import find_sources, hole_radii
-from cubesep.sphere.dipole import dipole_harmonics, fit_dipole
-from cubesep.sphere.healpix import analyse, synthesize
+from cubesep.sphere.dipole import dipole_map, fit_dipole
+from cubesep.sphere.healpix import analyse
 from cubesep.sphere.inpaint import Inpainter
 from cubesep.sphere.points import outside_discs
 from cubesep.sphere.resample import mostly_inside, pixel_means, resample, wholly_inside
@@ -111,9 +111,7 @@ def filled_harmonics(
     seen = mostly_inside(inside, level.nside)
     spectrum = spectrum + float(np.median(noise[seen])) ** 2 * shape
     if len(cmb) == 1 and kept.any():
-        cmb = cmb - synthesize(
-            dipole_harmonics(fit_dipole(cmb[0], kept, spectrum[0], masks.error), 1)[None], level.nside
-        )
+        cmb = cmb - dipole_map(fit_dipole(cmb[0], kept, spectrum[0], masks.error), level.nside)
         spectrum[0, :2] = spectrum[0, 2]
     elif kept.any():  # a prior with less power than the map has would make the fill overshoot, and the solver crawl
         spectrum = with_measured_noise(cmb, kept, spectrum)

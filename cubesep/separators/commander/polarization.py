@@ -8,7 +8,7 @@ from scipy.optimize import minimize
 from cubesep.separators.commander.global_fit import Sample
 from cubesep.separators.commander.pixels import jacobians
 from cubesep.separators.commander.setting import GAIN, Setting
-from cubesep.sphere.healpix import npix_of, ring_base
+from cubesep.sphere.healpix import npix_of
 
 
 def patch_parameters(setting: Setting, sample: Sample, patch_nside: int) -> np.ndarray:
@@ -16,7 +16,7 @@ def patch_parameters(setting: Setting, sample: Sample, patch_nside: int) -> np.n
     model, nside = setting.model, max(patch_nside, 1)
     rms = np.sqrt(setting.variance) / setting.instrument[:, GAIN]
     whitened = sample.data / np.sqrt(setting.variance * sample.oversampling)[:, None, None]
-    patches = ring_base(nside).ang2pix(ring_base(setting.nside).pix2ang(sample.pixels))
+    patches = setting.patches(sample.pixels, nside)
     count, precision = model.mean.size - model.amplitudes, model.precision[model.amplitudes :]
 
     def best(values: np.ndarray, start: np.ndarray) -> np.ndarray:

@@ -12,6 +12,7 @@ from cubesep.separators.commander.model import Model, Tables
 from cubesep.separators.commander.pixels import Fit, maximize
 from cubesep.sphere.dipole import dipole_basis
 from cubesep.sphere.healpix import nside_of, ring_base
+from cubesep.sphere.points import angles_of
 
 GLOBALS = ("monopole", "dipole_x", "dipole_y", "dipole_z", "gain", "shift")
 GAIN, SHIFT = 4, 5
@@ -40,10 +41,14 @@ class Setting:
     def with_prior_means(self, mean: np.ndarray) -> Setting:
         return replace(self, tables=self.tables._replace(model=self.tables.model._replace(mean=mean)))
 
+    def patches(self, pixels: np.ndarray, nside: int) -> np.ndarray:
+        """The pixels at another Nside that hold these."""
+        return ring_base(nside).ang2pix(ring_base(self.nside).pix2ang(pixels))
+
     def calibrated(self, data: np.ndarray, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Data (channel, pixel) less the offsets and over the gains, and their variances."""
         gain, offsets = self.instrument[:, GAIN, None], self.instrument[:, :GAIN]
-        coarse = ring_base(nside_of(self.pattern.shape[1])).ang2pix(ring_base(self.nside).pix2ang(pixels))
+        coarse = self.patches(pixels, nside_of(self.pattern.shape[1]))
         variance = (self.variance[:, None] / gain**2 * self.pattern).astype(np.float32)[:, coarse]
         return (data - offsets @ dipole_basis(self.nside, pixels).T if offsets.any() else data) / gain, variance
 
@@ -53,7 +58,7 @@ class Setting:
         vectors, present = ring_base(self.nside).pix2vec(pixels), np.ones((len(self.regions), pixels.size), bool)
         for row, discs in zip(present, self.regions, strict=True):
             if len(discs):
-                centres = ducc0.healpix.ang2vec(np.radians(np.column_stack([90 - discs[:, 1], discs[:, 0]])))
+                centres = ducc0.healpix.ang2vec(angles_of(discs[:, 0], discs[:, 1]))
                 row[:] = (vectors @ centres.T >= np.cos(np.radians(discs[:, 2]))).any(axis=1)
         return present
 

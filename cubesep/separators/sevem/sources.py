@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cubesep.errors import InputError
-from cubesep.sphere.detection import Detections, find_sources, hole_radii, measure_sources
-from cubesep.sphere.healpix import npix_of, nside_of, ring_base
-from cubesep.sphere.points import outside_discs
+from cubesep.sphere.detection import Detections, find_sources, height_of, hole_radii, measure_sources
+from cubesep.sphere.healpix import npix_of
+from cubesep.sphere.points import angles_of, outside_discs, pixel_values
 from cubesep.sphere.resample import pixel_means
 
 COLUMNS = {
@@ -32,14 +32,13 @@ class Holes(NamedTuple):
 
     def kept(self, nside: int) -> np.ndarray:
         longitude, latitude, _, _, radius = self.table.T
-        angles = np.radians(np.column_stack([90 - latitude, longitude % 360]))
-        kept = outside_discs(angles, np.radians(radius / 60), nside)
+        kept = outside_discs(angles_of(longitude, latitude), np.radians(radius / 60), nside)
         return kept if self.mask is None else kept & (pixel_means(self.mask, nside) > 0.5)
 
 
 def _holes(found: Detections, radii: np.ndarray) -> Holes:
     theta, phi = np.degrees(found.angles.T)
-    amplitude = found.integrals[0] if len(found.integrals) == 1 else np.hypot(*found.integrals)
+    amplitude = height_of(found.integrals)
     return Holes(np.column_stack([phi, 90 - theta, amplitude, found.significance, np.degrees(radii) * 60]))
 
 
@@ -73,8 +72,7 @@ def listed_by_user(
     catalog: np.ndarray, alm: np.ndarray, rows: slice, transfer: np.ndarray, inside: np.ndarray | None
 ) -> Holes:
     """Holes with no radius are sized by the flux that the map has there."""
-    angles = np.radians(np.column_stack([90 - catalog[:, 1], catalog[:, 0] % 360]))
-    found = measure_sources(alm[rows], transfer, angles, inside)
+    found = measure_sources(alm[rows], transfer, angles_of(catalog[:, 0], catalog[:, 1]), inside)
     given = np.radians(catalog[:, 2] / 60)
     return _holes(found, np.where(np.isnan(given), hole_radii(found.significance, transfer), given))
 
@@ -88,7 +86,7 @@ def left_after_cleaning(
 ) -> Holes:
     """The sources of a cleaned map that lie outside the holes that it has."""
     found = find_sources(alm, transfer, threshold, inside)
-    new = kept[ring_base(nside_of(kept.size)).ang2pix(found.angles)] if len(found.angles) else np.zeros(0, bool)
+    new = pixel_values(kept, found.angles)
     return Holes(_holes(found, hole_radii(found.significance, transfer)).table[new])
 
 
