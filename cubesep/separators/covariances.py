@@ -28,6 +28,16 @@ def fwhm_within(lmax: int) -> float:
     return 4 / lmax / sigma_radians(1)
 
 
+def beam_within(fwhm_arcmin: float, lmax: int) -> np.ndarray:
+    """A Gaussian beam (field, ell), widened if the band limit would make it ring."""
+    return gaussian_beam(max(fwhm_arcmin, fwhm_within(lmax)), lmax)
+
+
+def _nside_for(fwhm_arcmin: float) -> int:
+    """One that holds a map of that smoothness."""
+    return 1 << int(2 / sigma_radians(fwhm_arcmin)).bit_length()
+
+
 def fainter_share(
     alms: Sequence[np.ndarray], deconvolution: Sequence[np.ndarray], inside: np.ndarray | None
 ) -> np.ndarray:
@@ -37,10 +47,10 @@ def fainter_share(
     A footprint need not hold the plane, so `inside` one only what stands far above the median counts as bright.
     """
     brightness = []
-    nside = min(_FINEST_MASK_NSIDE, 1 << int(2 / sigma_radians(_BRIGHTNESS_ARCMIN)).bit_length())
+    nside = min(_FINEST_MASK_NSIDE, _nside_for(_BRIGHTNESS_ARCMIN))
     for pair in ((0, 1), (-1, -2)):
         lmax = min(2 * nside, *(deconvolution[c].shape[1] - 1 for c in pair))
-        beam = gaussian_beam(max(_BRIGHTNESS_ARCMIN, fwhm_within(lmax)), lmax)[0] * (np.arange(lmax + 1) >= 2)
+        beam = beam_within(_BRIGHTNESS_ARCMIN, lmax)[0] * (np.arange(lmax + 1) >= 2)
         first, second = (filtered(alms[c], beam * deconvolution[c][:, : lmax + 1]) for c in pair)
         maps = synthesize(first - second, nside)
         maps = maps[:, mostly_inside(inside, nside)]
@@ -62,9 +72,9 @@ def ranks(values: np.ndarray) -> np.ndarray:
 
 def smoothed(values: np.ndarray, fwhm_arcmin: float, grid: GaussGrid) -> np.ndarray:
     """A HEALPix map of weights, smoothed, on a grid."""
-    nside = min(max(nside_of(values.size), 8), 1 << int(2 / sigma_radians(fwhm_arcmin)).bit_length())
+    nside = min(max(nside_of(values.size), 8), _nside_for(fwhm_arcmin))
     lmax = min(3 * nside // 2, grid.theta.size - 1)
-    beam = gaussian_beam(max(fwhm_arcmin, fwhm_within(lmax)), lmax)[0]
+    beam = beam_within(fwhm_arcmin, lmax)[0]
     return grid.synthesize(filtered(analyse(pixel_means(values, nside)[None], lmax), beam))[0]
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import ducc0
 import numpy as np
 
-from cubesep.sphere.alm import filtered, power_spectrum, white_alm
+from cubesep.sphere.alm import filtered, inner_product, power_spectrum, white_alm
 from cubesep.sphere.bins import bin_edges, binned
 from cubesep.sphere.healpix import analyse, nside_of, rings, synthesize
 from cubesep.sphere.inpaint import Inpainter
@@ -46,8 +46,7 @@ def wiener_filter(
     root, diagonal = np.sqrt(spectrum).astype(real)[:, ell], (1 + spectrum * typical).astype(real)[:, ell]
 
     def dot(first: np.ndarray, second: np.ndarray) -> float:
-        products = (first * second.conj()).real
-        return float(2 * products.sum(dtype=float) - products[:, : lmax + 1].sum(dtype=float))
+        return float(inner_product(first, second).sum())
 
     with share_of_cores(max(lmax, nside)) as threads:
         transform = {"lmax": lmax, "spin": 2 * (len(maps) - 1), "nthreads": threads, **rings(nside)}

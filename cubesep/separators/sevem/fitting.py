@@ -11,8 +11,9 @@ import xarray as xr
 
 from cubesep.cube.lazy import lazy_variables, shared_value, task
 from cubesep.cube.schema import ROWS
+from cubesep.separators import harmonic
 from cubesep.separators.confidence import Confidence, confidence_masks
-from cubesep.separators.covariances import cross_spectra, fainter_share, flattening, masked, sky_weights
+from cubesep.separators.covariances import cross_spectra, masked, sky_weights
 from cubesep.separators.coverage import Coverage
 from cubesep.separators.resolution import Resolution
 from cubesep.separators.sevem import masks, sources
@@ -42,20 +43,18 @@ class Group:
     ) -> None:
         self.scheme = scheme
         self._resolution = resolution = Resolution.of(unfitted.dataset)
-        rows, names, lmax = ROWS[group], unfitted["channel"].values.tolist(), resolution.lmax
+        names, lmax = unfitted["channel"].values.tolist(), resolution.lmax
         members = [c for c, name in enumerate(names) if name in scheme.channels]
-        limits = unfitted["channel_lmax"].values[rows.start]
-        windows = [deconvolution[c][rows, : limits[c] + 1] for c in members]
-        self._alms = [task(operator.getitem, alms[c], rows) for c in members]
+        own = [alms[c] for c in members], [deconvolution[c] for c in members]
+        channels = harmonic.Group(group, *own, unfitted["channel_lmax"].isel(channel=members), coverage)
+        self._alms, windows, share, common = channels.alms, channels.deconvolution, channels.share, channels.window
         self._kept = {names[c]: task(operator.getitem, unfitted.frozen(f"kept_{c}"), group) for c in members}
         resolutions = unfitted["resolution"].isel(mask_field=group).sel(cleaned=scheme.cleaned).values
         start = _unfitted(scheme, list(self._kept), windows, resolutions)
 
         self._inside, own_weight = coverage.inside(group), coverage.weight(group, list(self._kept))
-        share = task(fainter_share, self._alms, windows, self._inside)
         fit_masks = task(masks.fit_masks, share, options.masked_share, list(self._kept.values()), own_weight, lmax)
         weights = task(sky_weights, share, None, own_weight, lmax)
-        common = flattening(windows, lmax)
         level = [task(masked, *pair, common, weights) for pair in zip(self._alms, windows, strict=True)]
         spectra, cleaning = task(_summed_over_fields, level), shared_value(start)
         if group:
@@ -77,7 +76,7 @@ class Group:
             )
             for mask in range(2)
         )
-        self.combined = task(Cleaning.combined, self.cleaning, self._alms, resolution.unfiltered[rows.start])
+        self.combined = task(Cleaning.combined, self.cleaning, self._alms, resolution.unfiltered[group])
 
         # The second detection, on each cleaned map.
         self.left = {}

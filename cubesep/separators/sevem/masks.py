@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import Field
 
 from cubesep.options import Options
-from cubesep.separators.covariances import fwhm_within, ranks
+from cubesep.separators.covariances import beam_within, fwhm_within, ranks
 from cubesep.separators.sevem.cleaning import Cleaning
 from cubesep.sphere.alm import filtered, lmax_of
 from cubesep.sphere.gauss_grid import gauss_grid
@@ -67,7 +67,7 @@ def temperature_mask(
     cmb = seen(filtered(combined, cosine_rise(0, min(30, cleaning.lmax / 4), cleaning.lmax)))
     at = mostly_inside(inside, coarse)
     kept = np.logical_and.reduce([_before_plateau(np.abs(one - np.median(one[at])), cmb, at) for one in differences])
-    return smoothed_mask(kept, options.t_smoothing_arcmin, nside)
+    return resample(kept[None], beam_within(options.t_smoothing_arcmin, 2 * coarse)[:1], nside)[0] > 0.5
 
 
 def _before_plateau(difference: np.ndarray, cmb: np.ndarray, inside: np.ndarray) -> np.ndarray:
@@ -82,18 +82,12 @@ def _before_plateau(difference: np.ndarray, cmb: np.ndarray, inside: np.ndarray)
     return brightest <= brightest[order[-1 - removed]]
 
 
-def smoothed_mask(kept: np.ndarray, fwhm_arcmin: float, nside: int) -> np.ndarray:
-    """A mask with rounded edges, at another Nside."""
-    lmax = 2 * nside_of(kept.size)
-    return resample(kept[None], gaussian_beam(max(fwhm_arcmin, fwhm_within(lmax)), lmax)[:1], nside)[0] > 0.5
-
-
 def brightest_residuals(polarization: np.ndarray, share: float, nside: int, inside: np.ndarray | None) -> np.ndarray:
     """The mask of all but the `share` of the sky where the smoothed P² of a cleaned map is greatest."""
     lmax = min(lmax_of(polarization.shape[1]), 256)
     coarse = min(nside, 128)
-    beam = gaussian_beam(max(90, fwhm_within(lmax)), lmax)[1]
+    beam = beam_within(90, lmax)[1]
     square = (synthesize(filtered(polarization, beam), coarse) ** 2).sum(axis=0)
-    wide = gaussian_beam(max(180, fwhm_within(2 * coarse)), 2 * coarse)[:1]
+    wide = beam_within(180, 2 * coarse)[:1]
     at = mostly_inside(inside, coarse)
     return pixel_means(ranks(resample(square[None], wide, coarse)[0] * at), nside) <= 1 - share * at.mean()

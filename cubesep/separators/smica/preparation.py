@@ -14,6 +14,7 @@ from cubesep.sphere.healpix import analyse, nside_of, pixel_angles, synthesize
 from cubesep.sphere.inpaint import Inpainter
 from cubesep.sphere.points import point_harmonics
 from cubesep.sphere.resample import pixel_means
+from cubesep.sphere.windows import cosine_rise
 
 
 def merged_positions(found: Sequence[Detections], transfer: np.ndarray) -> np.ndarray:
@@ -50,7 +51,7 @@ def plane_fill(temperature: np.ndarray, share: np.ndarray, filled_share: float, 
     if not inside.any():
         return np.zeros_like(temperature)
     lmax_filled = min(lmax, 2 * nside)
-    taper = np.cos(np.pi / 2 * np.clip(2 * np.arange(lmax + 1) / lmax_filled - 1, 0, 1)) ** 2
+    taper = 1 - cosine_rise(lmax_filled / 2, lmax_filled, lmax)
     before = synthesize(filtered(temperature, taper[: lmax_filled + 1]), nside)
     after = before.copy()
     Inpainter(inside == 0).fill(after)
