@@ -36,6 +36,10 @@ def _moments_of(base: str) -> list[tuple[str, ...]]:
 _BY_NAME = {"_".join((base, *moment)): (base, moment) for base in _KNOWN for moment in _moments_of(base)}
 
 
+def bandpasses(cubes: Mapping[str, xr.Dataset]) -> list[Bandpass]:
+    return [Bandpass(cube["bandpass_ghz"].values, cube["bandpass"].values) for cube in cubes.values()]
+
+
 class Law(Options):
     """A built-in law or a moment of it, by name; or any name, with `values` in µK_CMB per unit in each channel."""
 
@@ -92,7 +96,7 @@ class Law(Options):
             return np.array([self.values[name] for name in cubes])
         if self.law == "cmb":
             return np.ones(len(cubes))
-        bands = [Bandpass(cube["bandpass_ghz"].values, cube["bandpass"].values) for cube in cubes.values()]
+        bands = bandpasses(cubes)
 
         def derivative(moment: Sequence[str], at: dict[str, Any]) -> np.ndarray:
             if not moment:
@@ -141,7 +145,7 @@ def law_variables(
     cubes: Mapping[str, xr.Dataset],
     bands: Sequence[Band],
     used: np.ndarray,
-    band_dim: str = "band",
+    band_dim: str,
 ) -> xr.Dataset:
     """Each law's response, the target first, and where it is `constrained`. `used` is (field, band, channel)."""
     numbers = [band.number for band in bands]

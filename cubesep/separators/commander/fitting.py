@@ -23,7 +23,7 @@ from cubesep.separators.commander.global_fit import (
 )
 from cubesep.separators.commander.levels import LevelGraph, level_map, starting_values, tables_of
 from cubesep.separators.commander.polarization import patch_parameters
-from cubesep.separators.commander.setting import GAIN, GLOBALS, Setting
+from cubesep.separators.commander.setting import GAIN, GLOBALS, NOMINAL, Setting
 from cubesep.separators.components import MAIN
 from cubesep.separators.covariances import fainter_share
 from cubesep.separators.coverage import Coverage
@@ -37,6 +37,7 @@ _SAMPLED_PIXELS = 40_000
 _LARGEST_CHI2_RATIO = 1.03
 _SAMPLED_SHARE = 0.75
 _DUST_TRACER_GHZ = 250
+_BY_CHANNEL = ("instrument", "instrument_fitted", "instrument_error")
 
 
 class LadderFit:
@@ -46,7 +47,7 @@ class LadderFit:
         self._options, self.graphs, self._noise, self._coverage = options, graphs, noise, coverage
         dataset = graphs[0].dataset
         self._pattern = task(_patterns, noise, dataset.sizes["mask_field"])
-        nominal = np.tile(np.eye(len(GLOBALS))[GAIN], (dataset.sizes["channel"], 1))
+        nominal = np.tile(NOMINAL, (dataset.sizes["channel"], 1))
         self._globals: Any = task(_unfitted_globals, nominal, dataset["prior_mean"].values)
         self._polarized: Any = np.zeros(
             (dataset.sizes["parameter"], npix_of(max(1, options.p.patch_nside))), np.float32
@@ -77,7 +78,7 @@ class LadderFit:
 
     def _choose(self, graph: LevelGraph) -> None:
         """The level's components; on the first level of T, the global parameters; on that of P, its own indices."""
-        options, level, is_first = self._options, graph.level, not self._earlier(graph, graph.group)
+        options, level, is_first = self._options, graph.level, graph.level.is_first
         noise = [self._noise[c] for c in np.flatnonzero(graph.members).tolist()]
         self._variances.append(task(_variances, noise, graph.windows, graph.group, graph.members))
         fitted = [task(operator.getitem, self._globals, name) for name in ("instrument", "prior_centre")]
@@ -86,7 +87,7 @@ class LadderFit:
             deconvolution = [ratio(window, level.transfer) for window in graph.windows]
             self._share = task(fainter_share, graph.alms, deconvolution, self._coverage.inside(graph.group))
         sample = self._sample(graph, noise, _SAMPLED_SHARE)
-        given = level.options.components or (is_first and (options.p.components if graph.group else options.components))
+        given = options.given_components(level)
         if graph.group:
             places = graph.places[graph.tables.model.amplitudes :]
             if is_first:
@@ -185,9 +186,7 @@ class LadderFit:
             polarized_parameters=("parameter patch", np.float32),
             unconverged=("level", np.int64),
             fill_residual=("level", float),
-            **dict.fromkeys(
-                ("instrument", "instrument_fitted", "instrument_error"), ("channel global_parameter", float)
-            ),
+            **dict.fromkeys(_BY_CHANNEL, ("channel global_parameter", float)),
             instrument_covariance=("flat_global other_flat_global", float),
             prior_centre=("parameter", float),
             gain=("channel", float),
@@ -306,8 +305,7 @@ def _unfitted_globals(nominal: np.ndarray, prior_mean: np.ndarray) -> dict[str, 
 def _over_all_channels(
     unfitted: Mapping[str, Any], fitted: Mapping[str, Any], members: np.ndarray, parameters: np.ndarray
 ) -> dict[str, Any]:
-    names = {"instrument": "instrument", "instrument_fitted": "fitted", "instrument_error": "error"}
-    result = {name: _placed(unfitted[name], members, fitted[key]) for name, key in names.items()}
+    result = {name: _placed(unfitted[name], members, fitted[name]) for name in _BY_CHANNEL}
     result["prior_centre"] = _placed(unfitted["prior_centre"], parameters, fitted["prior_centre"])
     flat = np.ix_(*[np.repeat(members, len(GLOBALS))] * 2)
     result["instrument_covariance"] = _placed(unfitted["instrument_covariance"], flat, fitted["covariance"])  # type: ignore[arg-type]

@@ -10,7 +10,7 @@ from scipy.linalg import qr
 from scipy.stats import trim_mean
 
 from cubesep.separators.commander.pixels import Fit, jacobians, signal
-from cubesep.separators.commander.setting import GAIN, GLOBALS, SHIFT, Setting
+from cubesep.separators.commander.setting import GAIN, GLOBALS, NOMINAL, SHIFT, Setting
 from cubesep.separators.gains import judged_gains
 from cubesep.sphere.dipole import dipole_basis
 
@@ -156,12 +156,12 @@ def fit_globals(setting: Setting, sample: Sample, priors: Priors) -> dict[str, A
     found, error = fitted.instrument.copy(), np.sqrt(np.diag(covariance)).reshape(width.shape)
     found[:, GAIN], error[:, GAIN] = gains, np.sqrt(np.diag(gain_covariance))
     result = {"instrument": fitted.instrument, "covariance": covariance, "converged": converged}
-    return result | {"fitted": found, "error": error}
+    return result | {"instrument_fitted": found, "instrument_error": error}
 
 
 def _maximum(setting: Setting, sample: Sample, width: np.ndarray) -> tuple[Setting, np.ndarray, np.ndarray, bool]:
     """Also the covariance of the flattened parameters, how they follow the fixed ones, and whether it converged."""
-    free, centre = np.flatnonzero(width), np.tile(np.eye(len(GLOBALS))[GAIN], len(width))
+    free, centre = np.flatnonzero(width), np.tile(NOMINAL, len(width))
     covariance, data, scale = np.zeros((width.size, width.size)), sample.data[:, 0], width.ravel()[free]
     if not free.size:
         return setting, covariance, np.eye(width.size), True

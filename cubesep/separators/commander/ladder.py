@@ -10,6 +10,7 @@ import numpy as np
 import xarray as xr
 from pydantic import Field
 
+from cubesep.cube.schema import ROWS
 from cubesep.errors import InputError
 from cubesep.options import HighPass, Listed, Nside, Options
 from cubesep.separators.base import check_known
@@ -42,8 +43,16 @@ class Level(NamedTuple):
     window: np.ndarray  # (ell): its share of the hybrid
 
     @property
+    def group(self) -> int:
+        return "tp".index(self.name[0])
+
+    @property
     def rows(self) -> slice:
-        return slice(0, 1) if self.name[0] == "t" else slice(1, 3)
+        return ROWS[self.group]
+
+    @property
+    def is_first(self) -> bool:
+        return self.name[1:] == "1"
 
     @property
     def channels(self) -> tuple[str, ...]:
@@ -59,7 +68,7 @@ class Level(NamedTuple):
 
     def fill_tolerance(self, first: float) -> float:
         """The fill's slowest modes are its largest, which only the first level passes on."""
-        return first if self.name[1:] == "1" else 10 * first
+        return first if self.is_first else 10 * first
 
 
 def ladder(

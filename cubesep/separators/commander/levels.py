@@ -78,14 +78,14 @@ class LevelGraph:
     def __init__(
         self, level: Level, dataset: xr.Dataset, alms: Sequence[Any], deconvolution: Sequence[np.ndarray]
     ) -> None:
-        self.level, self.dataset, self.group = level, dataset, level.rows.start
+        self.level, self.dataset, self.group = level, dataset, level.group
         self.members = np.isin(dataset["channel"].values, level.channels)
         self.candidates = dataset["candidate"].sel(level=level.name).values
         self.tables = tables_of(dataset).part(self.candidates, self.members, signed=self.group > 0)
         self.places = np.flatnonzero(self.candidates[tables_of(dataset).model.owner])
         self.parameters = dataset["parameter"].values[self.places].tolist()
         places = np.flatnonzero(self.members).tolist()
-        self.alms = [task(_rows, alms[c], level.rows) for c in places]
+        self.alms = [task(operator.getitem, alms[c], level.rows) for c in places]
         self.windows = [deconvolution[c][level.rows, : level.lmax + 1] * level.transfer for c in places]
         self.maps = [task(level_map, *pair, level.nside) for pair in zip(self.alms, self.windows, strict=True)]
 
@@ -151,10 +151,6 @@ class LevelGraph:
         return task(_first_fitted, maps, own, wanted)
 
 
-def _rows(alm: np.ndarray, rows: slice) -> np.ndarray:
-    return alm[rows]
-
-
 def level_map(alm: np.ndarray, window: np.ndarray, nside: int) -> np.ndarray:
     return synthesize(filtered(alm, window), nside)
 
@@ -163,12 +159,12 @@ def _setting(
     fixed: Any, variance: np.ndarray, pattern: np.ndarray, instrument: np.ndarray, mean: np.ndarray
 ) -> Setting:
     level, tables, members, regions, (model_error, iterations) = fixed
-    group, used, instrument = level.rows.start, np.ones(tables.model.amplitudes, bool), instrument[members]
+    group, used, instrument = level.group, np.ones(tables.model.amplitudes, bool), instrument[members]
     if group:
         instrument[:, :GAIN] = 0
     noise = (variance[members], pattern[group, members])
-    tables = tables._replace(model=tables.model._replace(mean=mean))
-    return Setting(level.nside, tables, used, *noise, instrument, regions, model_error, 0 if group else int(iterations))
+    fit = (model_error, 0 if group else int(iterations))
+    return Setting(level.nside, tables, used, *noise, instrument, regions, *fit).with_prior_means(mean)
 
 
 def _first_fitted(maps: Sequence[Sequence[Any]], own: np.ndarray, wanted: bool) -> list[np.ndarray]:

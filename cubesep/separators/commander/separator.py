@@ -14,7 +14,6 @@ from pydantic import BeforeValidator, Field
 from cubesep.cube.lazy import task, whole_block
 from cubesep.cube.schema import FIELDS, labels
 from cubesep.errors import InputError
-from cubesep.instrument.bandpass import Bandpass
 from cubesep.options import Listed, Named, Options
 from cubesep.separators.base import Separator, check_known, with_mask
 from cubesep.separators.commander.fitting import LadderFit
@@ -29,6 +28,7 @@ from cubesep.separators.components import BUILT_IN, CANDIDATES, Component, resol
 from cubesep.separators.coverage import Coverage
 from cubesep.separators.distinct import if_distinct
 from cubesep.separators.gains import reference_channel
+from cubesep.separators.laws import bandpasses
 from cubesep.separators.noise import channel_noise
 from cubesep.separators.resolution import Resolution
 from cubesep.separators.solution import (
@@ -122,10 +122,15 @@ class Commander(Separator):
         hybrid, unmasked = task(_hybrid, tuple(levels), filled, dataset["transfer"].values), CommanderSolution(dataset)
         linear = unmasked.combine(calibrated(alms, unmasked.frozen("gain")), deconvolution)
         dataset = with_offset(dataset, task(operator.sub, hybrid, whole_block(linear)))
-        last = {level.rows.start: fit.masks[level.name] for level in levels}
+        last = {level.group: fit.masks[level.name] for level in levels}
         masks = task(_confidence, [last.get(group) for group in range(coverage.groups)], resolution.nside)
         fitted = da.from_delayed(hybrid, linear.shape, np.complex64)
         return CommanderSolution(with_mask(dataset, masks, coverage), fitted)
+
+    def given_components(self, level: Level) -> list[str]:
+        """Those that the user has fixed for a level: its own or, on the first, those of its field."""
+        of_field = self.p.components if level.group else self.components
+        return list(level.options.components or (of_field if level.is_first else None) or ())
 
     def priors(self, graph: LevelGraph) -> Priors:
         options, names = self.globals, list(graph.level.channels)
@@ -145,7 +150,7 @@ class Commander(Separator):
     def _components(self, levels: Sequence[Level]) -> dict[str, Component]:
         """Every component that some level may fit, the main ones first."""
         named = [name for level in levels for name in level.options.components or ()]
-        polarized = (self.p.components or CANDIDATES[1]) if levels[-1].rows.start else ()
+        polarized = (self.p.components or CANDIDATES[1]) if levels[-1].group else ()
         names = dict.fromkeys([*(self.components or CANDIDATES[0]), *named, *polarized])
         ordered = [name for name in CANDIDATES[0] if name in names] + [
             name for name in names if name not in CANDIDATES[0]
@@ -154,16 +159,15 @@ class Commander(Separator):
 
     def _candidates(self, level: Level, tables: Tables, names: Sequence[str], cubes: Cubes) -> np.ndarray:
         """Flags of the components that the user gives a level, or else of all that its channels can tell apart."""
-        members, group = np.isin(list(cubes), level.channels), level.rows.start
+        members, group = np.isin(list(cubes), level.channels), level.group
         pool = (self.p.components if group else self.components) or CANDIDATES[group]
-        first = level.name[1:] == "1" and (self.p.components if group else self.components)
 
         def unfixed_among(chosen: Sequence[str]) -> list[str]:
             flags = np.isin(names, ["cmb", *chosen])
             return np.array(names)[flags][unfixed(tables.part(flags, members, signed=group > 0).model)].tolist()
 
-        if given := level.options.components or first:
-            if free := unfixed_among(list(given)):
+        if given := self.given_components(level):
+            if free := unfixed_among(given):
                 raise InputError(
                     f"the amplitudes of {', '.join(free)} cannot all be fixed by channels {', '.join(level.channels)}: "
                     "drop a component, give one an `amplitude` prior, or add channels"
@@ -183,8 +187,7 @@ class Commander(Separator):
         names, channels, parameters = ["cmb", *components], list(cubes), parameter_names(components)
         if len(set(parameters)) < len(parameters) or _RESERVED & set(parameters):
             raise InputError(f"commander's parameters ({', '.join(parameters)}) name its maps: rename a component")
-        bands = [Bandpass(cube["bandpass_ghz"].values, cube["bandpass"].values) for cube in cubes.values()]
-        tables, reach = build_tables(components, bands), np.full((fields, len(cubes)), -1)
+        tables, reach = build_tables(components, bandpasses(cubes)), np.full((fields, len(cubes)), -1)
         reach[0] = 2
         for level in levels:
             reach[level.rows] = np.where(
@@ -221,7 +224,7 @@ def _hybrid(levels: Sequence[Level], filled: Sequence[np.ndarray], transfer: np.
     """With the monopole and dipole of the widest level, which leave none where the sky is clean."""
     hybrid = joined(levels, filled, transfer)
     for level, alm in zip(levels, filled, strict=True):
-        if not level.rows.start:
+        if not level.group:
             add_filtered(hybrid[0], alm[0], np.full(2, level.window[2]))
     return hybrid
 

@@ -16,6 +16,7 @@ from cubesep.sphere.points import angles_of
 
 GLOBALS = ("monopole", "dipole_x", "dipole_y", "dipole_z", "gain", "shift")
 GAIN, SHIFT = 4, 5
+NOMINAL = np.eye(len(GLOBALS))[GAIN]  # a channel with unit gain, and no offset or shift
 
 
 @dataclass(frozen=True)
