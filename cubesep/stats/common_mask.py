@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
@@ -13,7 +13,7 @@ from scipy.stats import chi2
 from cubesep.cube.lazy import as_lazy, harmonics, lazy_variables, task, whole_block
 from cubesep.cube.masks import given_masks, kept_by_both, own_masks
 from cubesep.cube.resolution import alike, fwhm_of
-from cubesep.cube.schema import channels_of, labels, mask_fields, on_healpix, split_maps
+from cubesep.cube.schema import ROWS, channels_of, labels, mask_fields, on_healpix, split_maps
 from cubesep.errors import unknown_name
 from cubesep.options import Listed
 from cubesep.sphere.detection import find_sources, hole_radii
@@ -54,8 +54,7 @@ class CommonMask(JointAnalysis):
                 raise unknown_name("method of common_mask", label, cmbs)
         cubes = alike(self.checked(cmbs), who=self.analysis)
         first, stokes = next(iter(cubes.values())), max(cube.sizes["stokes"] for cube in cubes.values())
-        own = [own_masks(cubes[label], cubes[label].sizes["stokes"]) for label in self.methods or cubes]
-        union = task(kept_by_both, task(union_of, own, len(mask_fields(stokes))), given_masks(mask, stokes))
+        union = union_mask([cubes[label] for label in self.methods or cubes], mask, stokes)
         maps = [whole_block(as_lazy(split_maps(cube))) for cube in cubes.values()]
         quiet = task(_low_scatter, maps, union, (self.t_scatter, self.p_scatter))
         channels = channels_of(sky) if sky and stokes > 1 else {}
@@ -89,12 +88,18 @@ _VARIABLES = {
 }
 
 
+def union_mask(cubes: Iterable[xr.Dataset], mask: Any, stokes: int) -> Any:
+    """The delayed masks (mask_field, cell) of the sky that all of the maps and the user keep."""
+    own = [own_masks(cube, cube.sizes["stokes"]) for cube in cubes]
+    return task(kept_by_both, task(union_of, own, len(mask_fields(stokes))), given_masks(mask, stokes))
+
+
 def _low_scatter(
     maps: Sequence[np.ndarray], union: np.ndarray, given: Sequence[float | None]
 ) -> tuple[np.ndarray, np.ndarray]:
     """Where the maps' standard deviation, in T and averaged over Q and U, is within its threshold; and those."""
     quiet, thresholds = np.ones_like(union), np.full(len(union), np.nan)
-    for field, (rows, kept) in enumerate(zip((slice(1), slice(1, 3)), union, strict=False)):
+    for field, (rows, kept) in enumerate(zip(ROWS, union, strict=False)):
         group = [one[rows] for one in maps if one[rows].size]
         if len(group) > 1:
             # Methods differ in their zero levels, which say nothing of any one pixel.

@@ -11,15 +11,16 @@ import xarray as xr
 from pydantic import Field
 
 from cubesep.cube.lazy import as_lazy, lazy_variables, task, whole_block
-from cubesep.cube.masks import given_masks, kept_by_both, own_masks
+from cubesep.cube.masks import own_masks
 from cubesep.cube.resolution import alike, downgrade_of, fwhm_of
 from cubesep.cube.schema import STOKES, labels, mask_fields, on_healpix, split_maps
 from cubesep.cube.splits import half_difference, pairs_of
 from cubesep.errors import InputError
 from cubesep.options import Listed, Nside
 from cubesep.sphere.downgrade import Downgrade
-from cubesep.sphere.masks import check_enough_sky, union_of, without_dipole
+from cubesep.sphere.masks import check_enough_sky, without_dipole
 from cubesep.stats.base import JointAnalysis
+from cubesep.stats.common_mask import union_mask
 from cubesep.stats.gaps import Gaps
 
 _TABLE_NSIDES, _DIFFERENCE_NSIDE = (1024, 64), 128
@@ -45,19 +46,17 @@ class Comparison(JointAnalysis):
         cubes = alike(self.checked(cmbs), who=self.analysis)
         first, stokes = next(iter(cubes.values())), max(cube.sizes["stokes"] for cube in cubes.values())
         native, fields = first.attrs["nside"], mask_fields(stokes)
-        own = {label: own_masks(cube, cube.sizes["stokes"]) for label, cube in cubes.items()}
-        common = task(kept_by_both, task(union_of, list(own.values()), len(fields)), given_masks(mask, stokes))
+        common = union_mask(cubes.values(), mask, stokes)
 
         lowest = min(_TABLE_NSIDES[1], max(native // 2, 2))
         nsides = sorted(set(self.nsides or (min(_TABLE_NSIDES[0], native), lowest)), reverse=True)
         rows = []
-        for label, cube in cubes.items():
+        for cube in cubes.values():
             steps = [downgrade_of(cube, nside, who=self.analysis) for nside in nsides]
             pair = min(pairs_of(cube), key=lambda name: name != "hm", default=None)
             maps = [split_maps(cube), *([half_difference(cube, pair)] if pair else [])]
-            rows.append(
-                task(_table_row, [whole_block(as_lazy(one)) for one in maps], own[label], common, steps, stokes)
-            )
+            own = own_masks(cube, cube.sizes["stokes"])
+            rows.append(task(_table_row, [whole_block(as_lazy(one)) for one in maps], own, common, steps, stokes))
 
         if truth is not None and _TRUTH in cmbs:
             raise InputError(f"comparison: the label '{_TRUTH}' is kept for a simulation's input CMB; choose another")

@@ -10,6 +10,7 @@ from cubesep.sphere.bins import bin_centres, bin_edges, binned, interpolated
 from cubesep.sphere.healpix import analyse, nside_of, synthesize
 from cubesep.sphere.inpaint import Inpainter
 from cubesep.sphere.windows import ratio
+from cubesep.stats.missing import check_observed
 
 _SWEEPS = 40
 _MODES_PER_BIN, _BIN_WIDTH = 100, 0.03
@@ -29,8 +30,7 @@ class Filler:
     def filled(self, maps: np.ndarray) -> np.ndarray:
         maps = maps[self._rows].copy()
         self._inpainter.fill(maps)
-        if not np.isfinite(maps).all():
-            raise InputError("a map has missing pixels on the unmasked sky: fill them, or mask them")
+        check_observed(maps)
         return maps
 
     def harmonics(self, maps: np.ndarray) -> np.ndarray:

@@ -19,6 +19,7 @@ from cubesep.sphere.healpix import analyse, nside_of
 from cubesep.sphere.resample import resample
 from cubesep.sphere.windows import last_above, ratio
 from cubesep.stats.base import Analysis, check_alike, check_size
+from cubesep.stats.missing import check_observed
 
 _MODES_PER_BIN, _RELATIVE_WIDTH = 600, 0.3
 _FAINTEST_BEAM = 0.05  # beyond, a masked map's spectrum is mostly leakage from lower ℓ
@@ -79,8 +80,7 @@ _VARIABLES = {
 def _masked_power(maps: np.ndarray, masks: np.ndarray, *, fields: int, edges: np.ndarray) -> np.ndarray:
     """Binned pseudo-spectra. The data and the ensembles have one mask, so its coupling cancels in their ratio."""
     masked = np.where(masks[[0, -1, -1][:fields]], maps[..., :fields, :], 0)
-    if not np.isfinite(masked).all():
-        raise InputError("mismatch: a map has missing pixels on the unmasked sky; fill them, or mask them")
+    check_observed(masked)
     return binned(power_spectrum(analyse(masked, edges[-1] - 1)), edges)
 
 

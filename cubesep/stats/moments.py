@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cubesep.errors import InputError
 from cubesep.sphere.downgrade import Downgrade
 from cubesep.sphere.healpix import analyse, npix_of
 from cubesep.sphere.masks import check_enough_sky
+from cubesep.stats.missing import check_observed
 
 STATISTICS = ("variance", "skewness", "kurtosis")
 _TINY = 1e-20
@@ -65,8 +65,7 @@ def member_statistics(
 
 def map_statistics(ladder: Ladder, maps: np.ndarray, masks: np.ndarray, expected: np.ndarray) -> np.ndarray:
     """(mask_field, nside, statistic) of maps on the ladder, given their expected noise² in T and P²."""
-    if not np.isfinite(maps).all():
-        raise InputError("one_point: a map has missing pixels on the unmasked sky; fill them, or mask them")
+    check_observed(maps)
     result = np.empty((len(masks), len(ladder.nsides), len(STATISTICS)))
     for step, rung in enumerate(ladder.rungs):
         kept = masks[0, rung]

@@ -37,7 +37,7 @@ class Shells(NamedTuple):
 @lru_cache(maxsize=4)
 def shells(cosmology: Cosmology, lmax: int) -> Shells:
     """A quadrature in radius that is fine enough for any of the separable shapes."""
-    scalar = cosmology.model_copy(update={"r": 0.0})
+    scalar = cosmology.without_tensors
     ells, k, transfer, spectrum, last_scattering = _transfer_functions(scalar, max(lmax, _LEAST_CAMB_LMAX))
     ells = ells[: np.searchsorted(ells, lmax) + 4]
     radii = _radii(last_scattering)

@@ -44,9 +44,13 @@ class Cosmology(Options):
     mnu: float = Field(0.06, ge=0, le=5)
     r: float = Field(0.0, ge=0, le=10)
 
+    @property
+    def without_tensors(self) -> Cosmology:
+        return self.model_copy(update={"r": 0.0})
+
     def spectra(self, lmax: int) -> Spectra:
         """Zero beyond ℓ = 6143. Any change but `r` costs one CAMB run per process."""
-        scalar = self.model_copy(update={"r": 0.0})
+        scalar = self.without_tensors
         with camb_lock:
             table = _tabulated() if scalar == Cosmology() else camb_table(scalar)
         lensed, unlensed, tensor, potential = np.split(cut_or_padded(table, lmax), [4, 8, 12])

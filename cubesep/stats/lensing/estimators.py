@@ -47,7 +47,7 @@ class Lensing:
     """The filters for maps with this `transfer` (field, ell), and the spectra that the model then predicts."""
 
     def __init__(self, window: Window, transfer: np.ndarray, powers: np.ndarray, cosmology: Cosmology) -> None:
-        spectra = cosmology.model_copy(update={"r": 0.0}).spectra(window.lmax)
+        spectra = cosmology.without_tensors.spectra(window.lmax)
         self.window, self.signal, potential = window, spectra.lensed[:3], spectra.potential[0]
         seen = cosmology.spectra(window.lmax).lensed[:3] * transfer**2
         self.inverse_variance = ratio(transfer, seen + noise_power(powers, seen))

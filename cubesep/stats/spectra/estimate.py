@@ -11,7 +11,7 @@ from cubesep.stats.spectra.coupling import Coupling, dl_per_cl
 from cubesep.stats.spectra.covariance import band_covariance, smooth_power, variance_patterns
 from cubesep.stats.spectra.estimators import band_powers, xfaster
 from cubesep.stats.spectra.pseudo import MaskedSky
-from cubesep.theory.spectra import Cosmology
+from cubesep.theory.spectra import fiducial_spectra
 
 _ANALYTIC_FROM_ELL = 20
 _WELL_RESOLVED = 0.3  # the beam down to which a smoothed noise map has independent modes
@@ -30,7 +30,7 @@ def estimated(
 ) -> dict[str, Any]:
     """`estimator` is MASTER's. `total` and `noise` are pseudo-spectra, the latter a mean of `noise_estimates`."""
     fiducial = np.zeros((6, coupling.reach + 1))
-    fiducial[:4] = Cosmology().spectra(coupling.reach).lensed * dl_per_cl(coupling.reach)
+    fiducial[:4] = fiducial_spectra(coupling.reach) * dl_per_cl(coupling.reach)
     fiducial, signal = fiducial[: len(total)], total if noise is None else total - noise
     power = smooth_power(sky, coupling, fiducial, total, noise)
     second, fourth = (np.mean(one, axis=1, dtype=float) for one in (sky.weights**2, (sky.weights**2) ** 2))

@@ -8,9 +8,9 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 
-from cubesep.cube.lazy import as_lazy, map_rows
+from cubesep.cube.lazy import as_lazy, lazy_cube, map_rows
 from cubesep.cube.schema import split_maps
-from cubesep.cube.splits import pairs_of
+from cubesep.cube.splits import half_difference, half_sum, pairs_of
 from cubesep.stats.base import paired_noise
 from cubesep.stats.spectra.pseudo import MaskedSky
 
@@ -21,12 +21,12 @@ class MaskedMaps:
     def __init__(self, sky: Any, stokes: int, shape: tuple[int, int]) -> None:
         self.sky, self.stokes, self.shape = sky, stokes, shape
 
-    def maps(self, cube: xr.Dataset, split: str = "full") -> da.Array:
-        return as_lazy(split_maps(cube, split).isel(stokes=slice(self.stokes)))
+    def maps(self, cube: xr.Dataset) -> da.Array:
+        return as_lazy(split_maps(cube).isel(stokes=slice(self.stokes)))
 
     def halves(self, cube: xr.Dataset, pair: str) -> tuple[da.Array, da.Array]:
-        first, second = self.maps(cube, f"{pair}1"), self.maps(cube, f"{pair}2")
-        return (first + second) / 2, (first - second) / 2
+        cube = lazy_cube(cube.isel(stokes=slice(self.stokes)))
+        return as_lazy(half_sum(cube, pair)), as_lazy(half_difference(cube, pair))
 
     def spectra(self, maps: da.Array) -> da.Array:
         return map_rows(_pseudo_spectra, self.shape, float, maps, self.sky)
@@ -39,8 +39,8 @@ class MaskedMaps:
         mc_noise = paired_noise(mc_cmb, mc_noise)
         if source not in pairs_of(mc_noise):
             return self.spectra(signal + self.maps(mc_noise))
-        half_sum, half_difference = self.halves(mc_noise, source)
-        return self.spectra(signal + half_sum) - self.spectra(half_difference)
+        sums, differences = self.halves(mc_noise, source)
+        return self.spectra(signal + sums) - self.spectra(differences)
 
 
 def _pseudo_spectra(maps: np.ndarray, sky: MaskedSky) -> np.ndarray:

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 import numba
 import numpy as np
 
-from cubesep.errors import InputError
 from cubesep.sphere.alm import filtered, power_spectrum
 from cubesep.sphere.healpix import analyse_masked, nside_of, occupied_rings, pixel_arcmin, rings, synthesize_gradient
 from cubesep.sphere.masks import apodized, check_enough_sky
 from cubesep.sphere.resample import pixel_means, resample
 from cubesep.sphere.windows import gaussian_beam, ratio
+from cubesep.stats.missing import check_observed
 
 SPECTRA = ("TT", "EE", "BB", "TE", "TB", "EB")
 FIELD_PAIRS = ((0, 0), (1, 1), (2, 2), (0, 1), (0, 2), (1, 2))
@@ -98,10 +98,10 @@ class MaskedSky:
         alm = [*analyse_masked(weighted[:1], self.lmax, 0, self._rings[0])]
         if len(maps) > 1:
             alm += [*analyse_masked(np.multiply(maps[1:], self.weights[1], out=weighted), self.lmax, 2, self._rings[1])]
-        if not np.isfinite([one[2] for one in alm]).all():
-            if cleared:
-                raise InputError("spectra: a map has missing pixels on the unmasked sky; fill them, or mask them")
+        quadrupoles = [one[2] for one in alm]
+        if not cleared and not np.isfinite(quadrupoles).all():
             return self._harmonics(np.where(self.weights[[0, -1, -1][: len(maps)]] > 0, maps, 0), cleared=True)
+        check_observed(quadrupoles)
         if self.pure and len(maps) > 1:
             alm[2] += self._counterterms(*maps[1:])
         return alm
