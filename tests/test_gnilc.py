@@ -3,6 +3,7 @@ import pytest
 
 import cubesep
 from cubesep import GNILC
+from cubesep.separators.nilc.bands import Channels
 from cubesep.separators.nilc.generalized import subspace_weights
 from cubesep.sphere.resample import resample
 from cubesep.sphere.windows import ratio
@@ -52,6 +53,20 @@ def test_each_channels_foregrounds_come_back_with_far_less_cmb_and_noise():
     assert outputs["857"].sizes["stokes"] == 1
     dimension = solution["dimension"].sel(field="T", band=0).values
     assert dimension[15:17].mean() > dimension[:3].mean()  # the plane is the most complex
+
+
+@pytest.mark.parametrize("is_ensemble", [False, True])
+def test_the_outputs_share_their_needlet_maps_and_match_each_operator_alone(is_ensemble, monkeypatch, synchronous):
+    simulation, sky = planck_sky()
+    solution, calls = GNILC(outputs=["030", "353", "857"]).fit(sky), []
+    maps = simulation.monte_carlo("cmb", "planck2015") if is_ensemble else sky.sel(split=["full"])
+    needlet = Channels.needlet
+    monkeypatch.setattr(Channels, "needlet", lambda *arguments: calls.append(1) or needlet(*arguments))
+    together = solution.apply(maps).compute()
+    assert len(calls) == solution["used"].sum() * len(together["353"]["maps"])
+    for name in together:
+        alone = solution.at(name).apply(maps)["maps"].values
+        np.testing.assert_allclose(together[name]["maps"], alone, atol=1e-5 * rms(alone))
 
 
 def test_the_cmb_can_be_nulled_and_ensembles_go_through():

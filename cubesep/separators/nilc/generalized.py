@@ -20,6 +20,7 @@ from cubesep.separators.least_variance import least_variance
 from cubesep.separators.nilc.bands import domain_sigma
 from cubesep.separators.nilc.cells import at_centres, smooth
 from cubesep.separators.nilc.needlets import Needlets, by_field_and_band
+from cubesep.separators.nilc.outputs import SharedOutput
 from cubesep.separators.nilc.solution import Layout, NILCSolution, layout_of
 from cubesep.separators.nilc.weights import band_sums
 from cubesep.separators.noise import ChannelNoise, channel_noise, variance_through
@@ -36,10 +37,12 @@ class GNILCSolution(NILCSolution):
     """`weights` (field, band, output, channel, theta, phi), and the foregrounds' `dimension` in each cell."""
 
     def outputs(self) -> dict[str, Solution]:
-        return {name: self.at(name) for name in self["output"].values}
+        names = self["output"].values
+        datasets = [self.at(name).dataset for name in names]
+        return {name: SharedOutput(self, datasets, index) for index, name in enumerate(names)}
 
     def at(self, name: str) -> NILCSolution:
-        """The operator that gives one channel's foregrounds."""
+        """The operator that gives one channel's foregrounds, and does no work for the others."""
         if name not in self["output"].values:
             raise unknown_name("output channel", name, self["output"].values)
         one, own = self.dataset.sel(output=name, drop=True), self["used"].sel(channel=name, drop=True)
