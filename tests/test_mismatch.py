@@ -70,3 +70,20 @@ def test_the_cmbs_amplitude_is_measured_and_matched(cleaned):
     ].values == pytest.approx(1, abs=1e-3)
     with pytest.raises(InputError, match="needs a half-difference"):
         cubesep.Mismatch().run(cmb.sel(split=["full"]), mc_cmb, mc_noise)
+
+
+def test_a_monopole_and_a_dipole_do_not_count_as_power(cleaned):
+    cmb, *ensembles = cleaned[0], *(one.isel(realization=slice(4)) for one in cleaned[1:])
+    offsets = np.zeros(cmb["maps"].shape, np.float32)
+    offsets[:, 0] = np.outer([1, 3, -1], 100 + 100 * hp.pix2vec(64, np.arange(MASK.size))[0])
+    shifted = cmb.assign(maps=cmb["maps"].copy(data=cmb["maps"].values + offsets))
+    plain, found = (Mismatch().run(one, *ensembles, mask=MASK).compute() for one in (cmb, shifted))
+    for name in ("cmb_factor", "noise_factor_by_ell"):
+        np.testing.assert_allclose(found[name], plain[name], rtol=1e-3)
+
+
+def test_rescaled_noise_stays_zero_outside_a_footprint(cleaned):
+    cmb, mc_cmb, mc_noise = cleaned[0], *(one.isel(realization=slice(3)) for one in cleaned[1:])
+    cut = mc_noise.assign(maps=mc_noise["maps"].copy(data=mc_noise["maps"].values * MASK))
+    matched = rescale(cut, Mismatch().run(cmb, mc_cmb, cut, mask=MASK), kind="noise")["maps"].values
+    assert matched[..., MASK].all() and not matched[..., ~MASK].any()

@@ -13,8 +13,9 @@ from cubesep.cube.masks import analysis_masks
 from cubesep.cube.schema import FIELDS, labels, split_maps, validate
 from cubesep.cube.splits import half_difference, pairs_of
 from cubesep.errors import InputError
-from cubesep.sphere.alm import power_spectrum
+from cubesep.sphere.alm import multipole_block, power_spectrum
 from cubesep.sphere.bins import bin_centres, bin_edges, bin_limits, binned, interpolated
+from cubesep.sphere.dipole import dipole_map
 from cubesep.sphere.healpix import analyse, nside_of
 from cubesep.sphere.resample import resample
 from cubesep.sphere.windows import last_above, ratio
@@ -22,6 +23,7 @@ from cubesep.stats.base import Analysis, check_alike, check_size
 from cubesep.stats.missing import check_observed
 
 _MODES_PER_BIN, _RELATIVE_WIDTH = 600, 0.3
+_FLOAT32_NOISE = 1e-6
 _FAINTEST_BEAM = 0.05  # beyond, a masked map's spectrum is mostly leakage from lower ℓ
 
 
@@ -32,7 +34,7 @@ class Mismatch(Analysis):
     """
 
     analysis: ClassVar[str] = "mismatch"
-    version: ClassVar[int] = 1
+    version: ClassVar[int] = 2
     needs: ClassVar[tuple[str, ...]] = ("cmb", "mc_cmb", "mc_noise")
 
     def run(self, cmb: xr.Dataset, mc_cmb: xr.Dataset, mc_noise: xr.Dataset, *, mask: Any = None) -> xr.Dataset:  # type: ignore[override]
@@ -44,7 +46,8 @@ class Mismatch(Analysis):
         noise = half_difference(mc_noise, pair) if pair in pairs_of(mc_noise) else split_maps(mc_noise)
         stokes = min(cmb.sizes["stokes"], mc_noise.sizes["stokes"])
         lmax = min(2 * cmb.attrs["nside"], last_above(cmb["transfer"].values[0], _FAINTEST_BEAM))
-        edges, masks = bin_edges(lmax, _MODES_PER_BIN, _RELATIVE_WIDTH), analysis_masks(cmb, mask, stokes)
+        edges = bin_edges(lmax, _MODES_PER_BIN, _RELATIVE_WIDTH)
+        masks = task(_Masks, analysis_masks(cmb, mask, stokes), lmax)
 
         def power(maps: xr.DataArray, fields: int) -> Any:
             shape = (fields, edges.size - 1)
@@ -77,11 +80,31 @@ _VARIABLES = {
 }
 
 
-def _masked_power(maps: np.ndarray, masks: np.ndarray, *, fields: int, edges: np.ndarray) -> np.ndarray:
+class _Masks:
+    """They would spread T's monopole and dipole, which no method measures, to other multipoles. So those are fitted."""
+
+    def __init__(self, kept: np.ndarray, lmax: int) -> None:
+        self._kept, self._lmax, nside = kept, lmax, nside_of(kept.shape[1])
+        self._dipoles = np.vstack([analyse(dipole_map(unit, nside) * kept[:1], lmax) for unit in np.eye(4)])
+        self._solver = np.linalg.pinv([_moments(alm) for alm in self._dipoles], _FLOAT32_NOISE)
+
+    def harmonics(self, maps: np.ndarray) -> np.ndarray:
+        masked = np.where(self._kept[[0, -1, -1][: len(maps)]], maps, 0)
+        check_observed(masked)
+        alm = analyse(masked, self._lmax)
+        alm[0] -= (_moments(alm[0]) @ self._solver).astype(np.float32) @ self._dipoles
+        return alm
+
+
+def _moments(alm: np.ndarray) -> np.ndarray:
+    return np.concatenate([multipole_block(alm, ell) for ell in (0, 1)])
+
+
+def _masked_power(maps: np.ndarray, masks: _Masks, *, fields: int, edges: np.ndarray) -> np.ndarray:
     """Binned pseudo-spectra. The data and the ensembles have one mask, so its coupling cancels in their ratio."""
-    masked = np.where(masks[[0, -1, -1][:fields]], maps[..., :fields, :], 0)
-    check_observed(masked)
-    return binned(power_spectrum(analyse(masked, edges[-1] - 1)), edges)
+    skies = maps.reshape(-1, *maps.shape[-2:])[:, :fields]
+    power = np.array([power_spectrum(masks.harmonics(sky)) for sky in skies])
+    return binned(power, edges).reshape(*maps.shape[:-2], fields, -1)
 
 
 def _compare(data_noise: np.ndarray, noise: np.ndarray, data: np.ndarray, cmb: np.ndarray) -> dict[str, np.ndarray]:
@@ -149,4 +172,5 @@ def _filtered_maps(maps: np.ndarray, window: np.ndarray) -> np.ndarray:
     """Only the window's departure from a constant goes through harmonics, and so bears their small errors."""
     window = window[: maps.shape[-2]]
     level = np.array([window[0, -1], *[window[1:, -1].sum() / 2] * 2], np.float32)[: len(window), None]
-    return maps * level + resample(np.nan_to_num(maps), window - level, nside_of(maps.shape[-1]))
+    departure = resample(np.nan_to_num(maps), window - level, nside_of(maps.shape[-1]))
+    return maps * level + departure * (maps != 0)  # a footprint is known by the zeros outside it
