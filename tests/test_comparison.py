@@ -182,3 +182,28 @@ def test_the_noise_that_a_channel_shares_with_the_map_is_measured_from_the_split
     assert (abs(result["r"] - result["noise_r"]) < 0.15 * result["r"]).all() and not analysis.summary(result)
     unsplit = analysis.run(cube.sel(split=["full"]), ensemble, sky=sky).compute()
     assert "may be their shared noise" in analysis.summary(unsplit)
+
+
+@pytest.mark.parametrize("outside", [np.nan, 0])
+def test_the_common_mask_finds_the_polarized_source_of_a_partial_sky_and_no_other(outside):
+    north, place = hp.pix2vec(32, np.arange(12288))[2] > 0.3, np.array([[0.5, 1.0]])
+    source = filtered(point_harmonics(place, np.array([[0], [0.2], [0.1]]), 95), gaussian_transfer(320, 32, 95))
+    maps = np.random.default_rng(10).normal(size=(3, 12288)) + synthesize(source, 32)
+    sky = cubesep.sky_from_arrays({"30": np.where(north, maps, outside)}, [cubesep.Channel("30", 30, 320)])
+    mask = CommonMask().run({"a": cmb_from_arrays(maps * north, 320, mask=north)}, sky=sky)["mask"].values
+    hole = np.array(hp.pix2ang(32, np.flatnonzero(north & ~mask[1])))
+    assert hole.shape[1] > 10 and np.degrees(hp.rotator.angdist(hole, place[0])).max() < 10
+
+
+@pytest.mark.parametrize("outside", [np.nan, 0])
+def test_the_edge_of_a_partial_template_does_not_hide_a_residual(outside):
+    cmb, noise = null_skies(11, 4)
+    clouds, north = cmb[3, 0], Z > 0
+    cubes = as_cubes(cmb[0, :1] + clouds, cmb[1:, :1] + noise[1:, :1], mask=north)
+
+    def correlation(template):
+        return Templates(fwhm_arcmin=900).run(*cubes, maps={"dust": cmb_from_arrays(template, 640)})["r"].values.item()
+
+    expected = correlation(clouds)
+    assert expected > 0.4
+    assert correlation(np.where(north, clouds + 5000, outside)) == pytest.approx(expected, abs=0.02)

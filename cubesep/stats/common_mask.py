@@ -10,18 +10,20 @@ import xarray as xr
 from pydantic import Field
 from scipy.stats import chi2
 
-from cubesep.cube.lazy import as_lazy, harmonics, lazy_variables, task, whole_block
+from cubesep.cube.lazy import as_lazy, lazy_variables, task, whole_block
 from cubesep.cube.masks import given_masks, kept_by_both, own_masks
 from cubesep.cube.resolution import alike, fwhm_of
 from cubesep.cube.schema import ROWS, channels_of, labels, mask_fields, on_healpix, split_maps
 from cubesep.errors import unknown_name
 from cubesep.options import Listed
 from cubesep.sphere.detection import find_sources, hole_radii
-from cubesep.sphere.healpix import nside_of, pixel_arcmin
+from cubesep.sphere.footprint import Extender, own_footprints
+from cubesep.sphere.healpix import analyse, nside_of, pixel_arcmin
 from cubesep.sphere.masks import apodized, check_enough_sky, union_of
 from cubesep.sphere.points import outside_discs
 from cubesep.sphere.windows import last_above
 from cubesep.stats.base import JointAnalysis
+from cubesep.stats.missing import check_observed
 
 Variant = Literal["union", "scatter", "sources", "both"]
 _VARIANTS = Variant.__args__  # type: ignore[attr-defined]
@@ -37,7 +39,7 @@ class CommonMask(JointAnalysis):
     """
 
     analysis: ClassVar[str] = "common_mask"
-    version: ClassVar[int] = 1
+    version: ClassVar[int] = 2
     wants: ClassVar[tuple[str, ...]] = ("sky",)
 
     methods: Annotated[tuple[str, ...], Listed] | None = None
@@ -71,8 +73,8 @@ class CommonMask(JointAnalysis):
     def _holes(self, name: str, channel: xr.Dataset, cmb: xr.Dataset) -> Any:
         transfer = channel["transfer"].values[1]
         lmax = min(2 * channel.attrs["nside"], last_above(transfer, _FAINTEST_BEAM))
-        alm = whole_block(harmonics(split_maps(channel), lmax, 3, f"channel {name}"))
-        return task(_source_discs, alm, transfer[: lmax + 1], cmb["transfer"].values[0], self.source_sigmas)
+        maps = whole_block(as_lazy(split_maps(channel)))
+        return task(_source_discs, maps, transfer[: lmax + 1], cmb["transfer"].values[0], self.source_sigmas)
 
     def summary(self, result: xr.Dataset) -> str:
         kept = result["f_sky"].sel(variant=self.variant)
@@ -113,10 +115,13 @@ def _low_scatter(
 
 
 def _source_discs(
-    alm: np.ndarray, transfer: np.ndarray, output: np.ndarray, sigmas: float
+    maps: np.ndarray, transfer: np.ndarray, output: np.ndarray, sigmas: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """A source's residual is as wide as the channel's beam, or as the output's if that is wider."""
-    found = find_sources(alm[1:], transfer, sigmas)
+    footprint = own_footprints(maps)[1]
+    alm = analyse(maps[1:] if footprint is None else Extender(footprint).extended(maps[1:]), transfer.size - 1)
+    check_observed(alm[:, 2])
+    found = find_sources(alm, transfer, sigmas, footprint)
     radii = np.maximum(hole_radii(found.significance, transfer), hole_radii(found.significance, output))
     return found.angles, radii
 

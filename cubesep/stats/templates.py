@@ -20,7 +20,8 @@ from cubesep.cube.splits import half_difference, pairs_of
 from cubesep.errors import InputError, unknown_name
 from cubesep.options import HighPass, Listed, Nside
 from cubesep.sphere.downgrade import Downgrade
-from cubesep.sphere.healpix import analyse
+from cubesep.sphere.footprint import cached_extender, extend_all, own_footprints
+from cubesep.sphere.healpix import analyse, nside_of
 from cubesep.sphere.masks import check_enough_sky, union_of
 from cubesep.sphere.resample import pixel_means
 from cubesep.sphere.windows import gaussian_transfer
@@ -39,7 +40,7 @@ class Templates(Analysis):
     """
 
     analysis: ClassVar[str] = "templates"
-    version: ClassVar[int] = 1
+    version: ClassVar[int] = 2
     needs: ClassVar[tuple[str, ...]] = ("cmb", "mc_cmb", "mc_noise")
     wants: ClassVar[tuple[str, ...]] = ("sky", "maps")
 
@@ -85,12 +86,14 @@ class Templates(Analysis):
         masks, standard, noise_r = task(check_enough_sky, task(union_of, kept, len(mask_fields(stokes)))), [], []
         for name, terms in templates.items():
             rows = min(stokes, _stokes(terms))
-            full = [whole_block(gaps.zeroed(as_lazy(split_maps(cube))[:rows])) for cube in terms]
+            full = [task(_continued, whole_block(as_lazy(split_maps(cube))[:rows]), analysed) for cube in terms]
             standard.append(task(_unit_vectors, full, lowered[name], steps, masks, name))
             pairs = [pair for pair in pairs_of(cmb) if all(pair in pairs_of(cube) for cube in terms)]
             if pairs and name not in (maps or {}):
-                own, *halves = (
-                    whole_block(gaps.zeroed(as_lazy(half_difference(cube, pairs[0]))[:rows])) for cube in (cmb, *terms)
+                own, *halves = (as_lazy(half_difference(cube, pairs[0]))[:rows] for cube in (cmb, *terms))
+                own, halves = (
+                    whole_block(gaps.zeroed(own)),
+                    [task(_continued, whole_block(h), analysed) for h in halves],
                 )
                 found = task(
                     _shared_noise, [whole_block(data[:rows]), own], [full, halves], lowered[name], steps, masks
@@ -170,6 +173,15 @@ def _outer_differences(sky: Mapping[str, xr.Dataset]) -> list[str]:
     every = sorted(sky, key=lambda name: sky[name].attrs["freq_ghz"])
     groups = [names for names in (every, [name for name in every if sky[name].sizes["stokes"] > 1]) if len(names) > 1]
     return list(dict.fromkeys(f"{names[a]}-{names[b]}" for names in groups for a, b in ((0, 1), (-1, -2))))
+
+
+def _continued(maps: np.ndarray, kept: np.ndarray) -> np.ndarray:
+    """A template beyond its footprint, whose edge would be smoothed into a rim. What the masks keep stays as it is."""
+    nside, extenders = nside_of(maps.shape[1]), []
+    for footprint, mask in zip(own_footprints(maps), kept, strict=False):
+        fixed = None if footprint is None else footprint | (pixel_means(mask, nside) > 0)
+        extenders.append(None if fixed is None or fixed.all() else cached_extender(fixed))
+    return extend_all(maps, extenders)
 
 
 def _vectors(maps: np.ndarray, steps: Mapping[str, Downgrade], masks: np.ndarray) -> dict[str, np.ndarray]:
