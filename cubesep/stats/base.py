@@ -46,6 +46,10 @@ class Analysis(Options, ABC):
         """Whether that product of the fiducial simulation can be the "template" that it `wants`."""
         return True
 
+    def working_bytes(self, first: xr.Dataset) -> int:
+        """What one task holds beside its inputs and a few copies of them, given the first product that it `needs`."""
+        return 0
+
     def by_products(self) -> dict[str, Callable[[xr.Dataset], xr.Dataset]]:
         """The other products `<kind>_<method>` that a run makes of the result, by their kind."""
         return {}

@@ -27,15 +27,24 @@ class FilteredAnalysis(Analysis, ABC):
     """`cosmology` gives the filters and the model. `lmax` is by default 2 Nside, or less where the beam ends."""
 
     needs: ClassVar[tuple[str, ...]] = ("cmb", "mc_cmb", "mc_noise")
+    # Measured with T, Q and U and a quarter of the sky masked: the grids and harmonics; the fills and the maps.
+    bytes_per_mode: ClassVar[int]
+    bytes_per_cell: ClassVar[int]
 
     lmax: int | None = Field(None, ge=4, le=4000)
     cosmology: Cosmology = Cosmology()
 
+    def working_bytes(self, first: xr.Dataset) -> int:
+        return self.bytes_per_mode * (self._band_limits(first)[0] + 1) ** 2 + self.bytes_per_cell * first.sizes["cell"]
+
+    def _band_limits(self, cmb: xr.Dataset) -> tuple[int, int]:
+        """The analysis's, and the map's."""
+        reach = last_above(cmb["transfer"].values[0], _FAINTEST_BEAM)
+        return self.lmax or min(reach, 2 * cmb.attrs["nside"], _HIGHEST_DEFAULT_LMAX), reach
+
     def transfer(self, cmb: xr.Dataset, stokes: int) -> np.ndarray:
         """The map's transfer function (3, ell) up to `lmax`; zero at the multipoles that are not to be used."""
-        own = cmb["transfer"].values
-        reach = last_above(own[0], _FAINTEST_BEAM)
-        lmax = self.lmax or min(reach, 2 * cmb.attrs["nside"], _HIGHEST_DEFAULT_LMAX)
+        own, (lmax, reach) = cmb["transfer"].values, self._band_limits(cmb)
         if not 4 <= lmax <= reach:
             raise InputError(
                 f"{self.analysis} needs multipoles to {max(lmax, 4)}, but the map and its beam end at {reach}"

@@ -26,6 +26,7 @@ from cubesep.theory.spectra import Cosmology
 
 Fields = Literal["T", "E", "TE"]
 Estimators = Sequence[tuple[Filler, KSW]]
+_RADIAL_BYTES = 512 << 20  # CAMB's transfer functions, and the shapes at every radius
 
 
 class FNL(FilteredAnalysis):
@@ -37,6 +38,8 @@ class FNL(FilteredAnalysis):
 
     analysis: ClassVar[str] = "fnl"
     version: ClassVar[int] = 2
+    bytes_per_mode: ClassVar[int] = 500
+    bytes_per_cell: ClassVar[int] = 70
 
     fields: Annotated[tuple[Fields, ...], Listed] | None = Field(None, min_length=1)
     fisher_loss: float = Field(0.01, ge=1e-4, le=0.2)
@@ -69,6 +72,9 @@ class FNL(FilteredAnalysis):
         coords = {"fields": labels(fields), "shape": labels(SHAPES), "realization": mc_cmb["realization"].values}
         result = xr.Dataset(coords=coords, attrs={"lmax": lmax})
         return result.assign(lazy_variables(found, result.sizes, **_VARIABLES))
+
+    def working_bytes(self, first: xr.Dataset) -> int:
+        return _RADIAL_BYTES + super().working_bytes(first)
 
     def summary(self, result: xr.Dataset) -> str:
         last = result.isel(fields=-1)

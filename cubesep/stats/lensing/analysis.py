@@ -33,6 +33,8 @@ class LensingB(FilteredAnalysis):
 
     analysis: ClassVar[str] = "lensing_b"
     version: ClassVar[int] = 1
+    bytes_per_mode: ClassVar[int] = 160
+    bytes_per_cell: ClassVar[int] = 80
 
     lmin: int = Field(10, ge=2)
     bins: int = Field(8, ge=1)
