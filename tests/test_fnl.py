@@ -16,6 +16,7 @@ from cubesep.pipeline.run import make_plan
 from cubesep.separators.registry import SEPARATORS
 from cubesep.sky.cmb import draw_gaussian, draw_unlensed
 from cubesep.sphere.alm import filtered, inner_product
+from cubesep.sphere.gauss_grid import cubic_grid
 from cubesep.sphere.healpix import synthesize
 from cubesep.sphere.lensing import lensed
 from cubesep.sphere.windows import gaussian_beam, gaussian_transfer
@@ -238,6 +239,16 @@ def recipe(folder, **changes):
 def test_a_run_that_lacks_something_is_refused_before_any_computing(tmp_path, no_compute, changes, message):
     with no_compute(), pytest.raises(InputError, match=message):
         make_plan(recipe(tmp_path, **changes))
+
+
+def test_a_plans_memory_counts_the_grids_which_grow_with_the_band_limit(tmp_path, no_compute):
+    def memory(lmax):
+        with no_compute():
+            plan = make_plan(recipe(tmp_path, analyses={name: {"lmax": lmax} for name in ("fnl", "lensing_b")}))
+        return np.array([one.memory_bytes for one in plan.products if one.kind in ("fnl", "lensing_b")])
+
+    grids = 4 * (np.prod(cubic_grid(30).shape) - np.prod(cubic_grid(20).shape))
+    assert (memory(30) - memory(20) > 4 * grids).tolist() == [True, True]
 
 
 def test_python_refuses_a_missing_ensemble(no_compute):

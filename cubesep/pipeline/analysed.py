@@ -146,5 +146,6 @@ def _analysed(
         {"version": analysis.version, "given": given, **analysis.model_dump(mode="json")},
         [*needed, *(one for products in keywords.values() for one in products.values())],
         described=described,
+        reading_bytes=analysis.working_bytes(needed[0].preview) if needed else 0,
         summary=lambda result: analysis.summary(result.drop_dims("cell", errors="ignore").compute()),
     )
