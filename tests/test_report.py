@@ -26,6 +26,7 @@ from cubesep.report.contents import sections
 from cubesep.report.exhibits import Item
 from cubesep.report.page import _failed
 from cubesep.report.projection import pictures
+from cubesep.store.store import Store
 from tests.helpers import CHANNELS, high_latitude, null_skies, small_inputs
 
 pytestmark = pytest.mark.usefixtures("client")
@@ -307,11 +308,20 @@ def test_the_page_reads_no_ensemble_but_does_not_hide_a_damaged_map(tmp_path):
         cubesep.run(recipe, quiet=True)
 
 
+def test_the_inputs_of_a_source_are_drawn_as_its_own_page_draws_them(tmp_path, monkeypatch):
+    monkeypatch.setattr(report, "_CELLS_PER_READ", 512)
+    first = tiny(tmp_path / "first", simulate={"nside": 8, "realizations": 2})
+    cubesep.run(first, quiet=True)
+    shutil.rmtree(next(tmp_path.glob("first/products/sky_mc_cmb-*/*/maps/c")))
+    cubesep.run(second := {"store": str(tmp_path / "second"), "source": first["store"]}, quiet=True)
+    own, taken = ([attrs["src"] for tag, attrs in page_of(one).tags if tag == "img"] for one in (first, second))
+    assert len(own) == 1 and taken == own
+
+
 def test_large_maps_are_read_in_pieces(finished, monkeypatch):
-    plan = make_plan(finished)
-    product = next(one for one in plan.products if one.name == "cmb_nilc")
+    store = Store(finished["store"])
     monkeypatch.setattr(report, "_CELLS_PER_READ", 1024)
-    pieces = report._opened(plan, product)
+    pieces = report._opened(store, store.runs()[-1].products["cmb_nilc"])
     assert pieces["maps"].data.chunksize == (1, 1, 1024)
     xr.testing.assert_identical(pieces.compute(scheduler="synchronous"), results(finished, "cmb")["nilc"])
 

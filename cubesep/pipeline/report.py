@@ -9,13 +9,13 @@ import dask
 import xarray as xr
 
 from cubesep.pipeline.plan import Plan
-from cubesep.pipeline.product import Product
 from cubesep.pipeline.progress import Reporter
 from cubesep.store.reading import open_parts
-from cubesep.store.records import Run, digest, software
+from cubesep.store.records import Entry, Run, digest, software
+from cubesep.store.store import Store
 
 _KEY = "report.html"
-_VERSION = 1  # raised whenever the same products would give another page
+_VERSION = 2  # raised whenever the same products would give another page
 _OURS = "cubesep report "
 _HEAD_BYTES = 300
 _CELLS_PER_READ = 1 << 22  # a stored chunk of a large map
@@ -53,7 +53,12 @@ def _page(plan: Plan, run: Run, others: Sequence[str], stamp: str, reporter: Rep
     ranks = {label: rank for rank, label in enumerate([*plan.recipe.methods, *plan.recipe.external])}
     singles = [product for product in plan.products if product.tokens is None]
     singles.sort(key=lambda one: ranks.get(one.described.get("label", "").removesuffix("_fiducial"), -1))
-    items = [Item(one.name, one.kind, one.described.get("label", ""), partial(_opened, plan, one)) for one in singles]
+    entries = {name: one for name, one in run.borrowed.items() if "realizations" not in one.metadata}
+    entries |= {one.name: run.products[one.name] for one in singles}
+    items = [
+        Item(name, one.metadata["kind"], one.metadata.get("label", ""), partial(_opened, plan.store, one))
+        for name, one in entries.items()
+    ]
     with dask.config.set(scheduler="synchronous"):
         notes = [f"{one.name}: {text}" for one in singles if one.summary and (text := one.summary(plan.open(one)))]
         drawn = {title: shown(found) for title, found in sections(items, plan.recipe.cosmology).items()}
@@ -62,15 +67,16 @@ def _page(plan: Plan, run: Run, others: Sequence[str], stamp: str, reporter: Rep
     return render(drawn, run=run, others=others, notes=[*plan.notes, *sorted(notes)], stamp=stamp)
 
 
-def _opened(plan: Plan, product: Product) -> xr.Dataset:
+def _opened(store: Store, entry: Entry) -> xr.Dataset:
     """A product whose large maps are read a chunk at a time, and not a whole sky at a time."""
-    if product.preview.sizes.get("cell", 0) < _CELLS_PER_READ // 2:
-        return plan.open(product)
-    (part,) = plan.store.parts(plan.entry(product).parts)
+    whole, home = store.open(entry), store.home_of(entry)
+    if whole.sizes.get("cell", 0) < _CELLS_PER_READ // 2:
+        return whole
+    (part,) = home.parts(entry.parts)
     blocks = {
         name: [1] * (len(shape) - 1) + [min(shape[-1], _CELLS_PER_READ)]
-        if product.preview[name].dims[-1:] == ("cell",)
+        if whole[name].dims[-1:] == ("cell",)
         else shape
         for name, shape in part.blocks.items()
     }
-    return open_parts(plan.store.objects, [part.model_copy(update={"blocks": blocks})], None)
+    return open_parts(home.objects, [part.model_copy(update={"blocks": blocks})], None)
