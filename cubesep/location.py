@@ -93,13 +93,14 @@ class Location(Options):
         chosen = {name: getattr(self, name) for name in ("anon", "profile", "endpoint_url") if getattr(self, name)}
         return {**chosen, "use_listings_cache": False}  # a cached listing would hide what workers wrote
 
-    def filesystem(self, *, asynchronous: bool = False) -> tuple[Any, str]:
+    def filesystem(self, *, asynchronous: bool = False, is_known: bool = False) -> tuple[Any, str]:
+        """`is_known` says that the run has reached this place before, so that silence is an outage and no typo."""
         if self.is_local:
             return fsspec.filesystem("file"), self.url
         if self.is_s3:
-            from cubesep.s3 import PatientS3, wait_seconds  # slow to import, and folders never need it
+            from cubesep.s3 import patient_s3  # slow to import, and folders never need it
 
-            filesystem = PatientS3(wait_seconds(), asynchronous=asynchronous, **self.storage_options)
+            filesystem = patient_s3(is_known=is_known, asynchronous=asynchronous, **self.storage_options)
             return filesystem, self.url.partition("://")[2].rstrip("/")
         try:
             return fsspec.url_to_fs(self.url)
@@ -107,10 +108,10 @@ class Location(Options):
             raise InputError(f"{self.url}: {error}; use a path, s3:// or a protocol that fsspec has here") from None
 
     @contextmanager
-    def open(self) -> Iterator[IO[bytes]]:
+    def open(self, *, is_known: bool = False) -> Iterator[IO[bytes]]:
         """The file's bytes, decompressed if its name says so."""
         with self.explained():
-            filesystem, path = self.filesystem()
+            filesystem, path = self.filesystem(is_known=is_known)
             with filesystem.open(path, "rb", compression="infer", block_size=_READ_AHEAD_BYTES) as file:
                 yield file
 

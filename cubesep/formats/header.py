@@ -35,9 +35,12 @@ class MapHeader(NamedTuple):
 
 
 @contextmanager
-def open_fits(location: Location) -> Iterator[IO[bytes]]:
+def open_fits(location: Location, *, is_known: bool = False) -> Iterator[IO[bytes]]:
     """A file's bytes, with any sign that it is cut short or no FITS file turned into one line."""
-    with location.open() as file, warnings.catch_warnings(action="ignore", category=fits.verify.VerifyWarning):
+    with (
+        location.open(is_known=is_known) as file,
+        warnings.catch_warnings(action="ignore", category=fits.verify.VerifyWarning),
+    ):
         try:
             if file.read(6) != b"SIMPLE":
                 raise InputError(f"{location.url} is not a FITS file: fetch it again, or fix the path")

@@ -103,7 +103,11 @@ class Reading:
 
     def _read(self, columns: Sequence[int]) -> np.ndarray:
         values = np.full((len(columns), npix_of(self.nside)), np.nan, np.float32)
-        with open_fits(self.file) as file, fits.open(file, memmap=False) as hdus, np.errstate(over="ignore"):
+        with (
+            open_fits(self.file, is_known=True) as file,
+            fits.open(file, memmap=False) as hdus,
+            np.errstate(over="ignore"),
+        ):
             table = hdus[self.hdu].data
             pixels = table.field(0).ravel() if self.explicit else slice(None)
             if isinstance(pixels, np.ndarray) and not 0 <= pixels.min() <= pixels.max() < values.shape[1]:
