@@ -1,6 +1,7 @@
 """Array jobs, reruns, logs and the summary of a job's cost."""
 
 import json
+import re
 import shutil
 import time
 
@@ -16,6 +17,7 @@ from cubesep.pipeline.meter import Meter
 from cubesep.pipeline.rerun import rerun
 from cubesep.pipeline.run import make_plan
 from cubesep.pipeline.yaml_text import load_yaml
+from cubesep.store.store import Store
 from tests.helpers import command, high_latitude, write_map, write_project
 from tests.processes import assert_same_numbers, wait_until
 
@@ -94,6 +96,14 @@ def test_a_rerun_goes_into_the_store_as_it_is_named_now_or_into_another(whole, t
     assert all(rerun(moved, store=tmp_path / "new", quiet=True).values())
     assert_same_numbers(tmp_path / "new", whole)
     assert "did you mean 'job'" in command("rerun", moved, "jbo").stderr
+
+
+@pytest.mark.parametrize("arguments", [["usage"], ["rerun", "--dry-run"]])
+def test_a_store_is_reached_by_the_commands_options(moto, bucket, arguments, monkeypatch):
+    Store(bucket, must_exist=False).create()
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "mistyped")
+    error = command(*arguments, bucket, "--endpoint-url", moto).stderr
+    assert re.search("no job has finished|no finished run", error)
 
 
 def test_a_recorded_recipe_names_the_same_products(tmp_path):

@@ -11,6 +11,7 @@ from typing import Any
 
 import click
 
+from cubesep.cli.reach import of_a_store
 from cubesep.errors import InputError, unknown_name
 
 
@@ -68,11 +69,12 @@ def run(**options: Any) -> None:
     _run(**options)
 
 
-@click.command()
-@click.argument("origin", metavar="STORE")
+@of_a_store
 @click.argument("name", metavar="[RUN]", required=False)
 @_with_run_options
-def rerun(origin: str, name: str | None, store: str | None, realizations: str | None, **options: Any) -> None:
+def rerun(
+    origin: dict[str, Any], name: str | None, store: str | None, realizations: str | None, **options: Any
+) -> None:
     """Repeat a store's run, by default the last, from its recorded recipe; there, or into another --store."""
     from cubesep.pipeline.rerun import recorded_job
 
@@ -99,11 +101,10 @@ def _stop(number: int, _: Any) -> None:
     sys.exit(128 + number)
 
 
-@click.command()
-@click.argument("store")
+@of_a_store
 @click.argument("name", metavar="[RUN]", required=False)
 @click.option("--json", "as_json", is_flag=True, help="One JSON object a line, for each job.")
-def usage(store: str, name: str | None, as_json: bool) -> None:
+def usage(store: dict[str, Any], name: str | None, as_json: bool) -> None:
     """Show the time, memory and bytes of each stage, for every job that computed something."""
     from cubesep.pipeline.meter import usage_table
     from cubesep.store.store import Store
@@ -114,7 +115,7 @@ def usage(store: str, name: str | None, as_json: bool) -> None:
         raise unknown_name("run", name, names)
     texts = [job.model_dump_json() if as_json else usage_table(job) for job in jobs if name in (None, job.run)]
     if not texts:
-        raise InputError(f"no job has finished computing anything in {store}: run a recipe into it")
+        raise InputError(f"no job has finished computing anything in {store['url']}: run a recipe into it")
     click.echo(("\n" if as_json else "\n\n").join(texts))
 
 

@@ -3,35 +3,20 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable
-from functools import wraps
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from cubesep.cli.reach import of_a_store
 from cubesep.errors import DamagedProduct, InputError
 
 if TYPE_CHECKING:
     from cubesep.store.prune import Group, Survey
 
 
-def _of_a_store(command: Callable[..., None]) -> click.Command:
-    """A command whose first argument is a store, which it gets with the options that say how to reach it."""
-
-    @click.command()
-    @click.argument("store")
-    @click.option("--anon", is_flag=True, help="Reach S3 without credentials.")
-    @click.option("--profile", metavar="NAME", help="An AWS profile.")
-    @click.option("--endpoint-url", metavar="URL", help="An S3 server, in place of AWS_ENDPOINT_URL.")
-    @wraps(command)
-    def reaching(store: str, anon: bool, profile: str | None, endpoint_url: str | None, **options: Any) -> None:
-        command({"url": store, "anon": anon, "profile": profile, "endpoint_url": endpoint_url}, **options)
-
-    return reaching
-
-
-@_of_a_store
+@of_a_store
 @click.argument("terms", nargs=-1, metavar="[STORE]... [KEY=VALUE]...")
 def catalog(store: dict[str, Any], terms: tuple[str, ...]) -> None:
     """List and search the products of one or more stores, as in kind=cmb method=nilc nside=64,128."""
@@ -50,7 +35,7 @@ def catalog(store: dict[str, Any], terms: tuple[str, ...]) -> None:
     click.echo(repr(found) if found else "No product matches.")
 
 
-@_of_a_store
+@of_a_store
 @click.argument("product")
 def lineage(store: dict[str, Any], product: str) -> None:
     """Print the products and files that a product was made from."""
@@ -59,7 +44,7 @@ def lineage(store: dict[str, Any], product: str) -> None:
     click.echo(open_catalog(store)[product].lineage())
 
 
-@_of_a_store
+@of_a_store
 @click.argument("run", required=False)
 def recipe(store: dict[str, Any], run: str | None) -> None:
     """Print the recipe of a stored run; by default, of the last one."""
@@ -68,7 +53,7 @@ def recipe(store: dict[str, Any], run: str | None) -> None:
     click.echo(open_catalog(store, run=run).recipe(), nl=False)
 
 
-@_of_a_store
+@of_a_store
 @click.argument("product")
 @click.argument("file", metavar="FILE.fits")
 @click.option("--split", help="full by default; hm1, hr2, ...; for halves_<method>, hmhs, hmhd, ...")
@@ -87,7 +72,7 @@ def export(store: dict[str, Any], product: str, file: str, **choice: Any) -> Non
     click.echo(f"Wrote {file}")
 
 
-@_of_a_store
+@of_a_store
 @click.option(
     "--forget-damaged", is_flag=True, help="Unlist damaged products, so that the next run recomputes their bad chunks."
 )
@@ -112,7 +97,7 @@ def verify(store: dict[str, Any], forget_damaged: bool) -> None:
     raise DamagedProduct(f"{len(damaged)} of {len(faults)} stored parts are damaged: {fix}")
 
 
-@_of_a_store
+@of_a_store
 @click.option("--delete", is_flag=True, help="Delete them. Without this, they are only listed.")
 @click.option("--inputs", is_flag=True, help="Also superseded input cubes, which other stores may have as `source`.")
 @click.option("--used-by", multiple=True, metavar="STORE", help="Keep what this other store's runs take as `source`.")
