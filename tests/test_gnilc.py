@@ -3,6 +3,7 @@ import pytest
 
 import cubesep
 from cubesep import GNILC
+from cubesep.pipeline.recipe import load_recipe
 from cubesep.separators.nilc.bands import Channels
 from cubesep.separators.nilc.generalized import subspace_weights
 from cubesep.sphere.resample import resample
@@ -78,3 +79,9 @@ def test_the_cmb_can_be_nulled_and_ensembles_go_through():
     assert rms(left) < 1e-4 * rms(ensemble["143"]["maps"].values)
     with pytest.raises(cubesep.CubesepError, match="unknown output channel"):
         solution.at("100")
+
+
+def test_the_cosmology_is_the_recipes_unless_it_has_its_own():
+    methods = {"gnilc": {}, "own": {"method": "gnilc", "cosmology": {"r": 0.2}}}
+    recipe = load_recipe({"cosmology": {"r": 0.1}, "methods": methods})
+    assert [recipe.separator(label)[0].cosmology.r for label in methods] == [0.1, 0.2]

@@ -262,7 +262,7 @@ class Recipe(Inputs):
         return list(dict.fromkeys(name for inputs in (self, *self.channels.values()) for name in inputs.components))
 
     def separator(self, label: str) -> tuple[Separator, dict[tuple[str, ...], MapFile]]:
-        """A method with its options, which start from the recipe's `output` and `lmax`; and its files, by key."""
+        """A method, whose options start from the recipe's `output`, `lmax` and `cosmology`; and its files, by key."""
         options = dict(self.methods[label])
         if (method := str(options.pop("method", label))).lower() not in SEPARATORS:
             raise unknown_name("method", method, SEPARATORS)
@@ -273,6 +273,8 @@ class Recipe(Inputs):
                 raise InputError(f"methods.{label}.{'.'.join(keys[:-1])} must be one file")
         if arrays := [name for name in options if name in kind.model_fields and kind.model_fields[name].exclude]:
             raise InputError(f"methods.{label}.{arrays[0]} is an array, which only Python can give: remove it")
+        if "cosmology" in kind.model_fields:
+            options.setdefault("cosmology", self.cosmology)
         output = self.output.model_dump(include={"nside", "fwhm_arcmin", "high_pass"})
         return kind.parse({**output, "lmax": self.lmax, **options}, "", f"methods.{label}"), files
 
