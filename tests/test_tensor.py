@@ -19,8 +19,9 @@ from cubesep.sphere.healpix import synthesize
 from cubesep.sphere.windows import gaussian_transfer
 from cubesep.stats.spectra.coupling import dl_per_cl
 from cubesep.stats.tensor.analysis import _high_latitudes
-from cubesep.stats.tensor.likelihood import Likelihood
+from cubesep.stats.tensor.likelihood import Likelihood, smooth_distortions
 from tests.helpers import as_cubes, is_near, small_channels
+from tests.test_partial_skies import southern_field
 
 pytestmark = pytest.mark.usefixtures("synchronous")
 PLAIN = TensorRatio(residual_slopes=[])
@@ -43,12 +44,28 @@ def cubes(sky, ensemble, **options):
 def test_for_chi_squared_bands_the_likelihood_is_the_exact_one():
     modes, scalar, tensor, noise = np.array([5, 16, 90]), np.array([1, 4, 9.0]), np.array([300, 100, 200.0]), 2
     variances = 2 / modes * np.array([(scalar + noise) ** 2, 2 * (scalar + noise) * tensor, tensor**2])
-    likelihood = Likelihood(scalar, tensor, variances, np.eye(3), np.zeros((0, 3)), np.zeros(0))
+    likelihood = Likelihood(scalar, tensor, variances, np.eye(3), *np.zeros((3, 0, 3)))
     dl = np.array([9, 4, 12.0])
     grid, posterior = likelihood.posterior(dl)
     exact = gamma.pdf(dl + noise, modes / 2, scale=(scalar + noise + np.outer(grid, tensor)) * 2 / modes).prod(axis=1)
     np.testing.assert_allclose(posterior, exact / np.trapezoid(exact, grid), rtol=2e-3)
     assert likelihood.peak(dl) == pytest.approx(grid[exact.argmax()], abs=grid[1]) and exact[-1] < 1e-4 * exact.max()
+
+
+def test_the_error_counts_residuals_that_stray_from_their_power_laws():
+    ell, rng = np.arange(15.0, 150, 10), np.random.default_rng(0)
+    tensor, laws = (ell / 80) ** 2 * np.exp(-((ell / 80) ** 2)), np.array([np.ones(14), (ell / 80) ** 2])
+    kernel = np.exp(-(np.log(ell[:, None] / ell) ** 2) / (2 * 0.4**2))
+    bands = 2 * tensor + [1, 10] @ laws * rng.multivariate_normal(np.ones(14), 0.1**2 * kernel, 150)
+    bands += rng.normal(0, 0.2, bands.shape)
+
+    def pulls(rms):
+        variances, distortions = np.outer([0.2**2, 0, 0], np.ones(14)), smooth_distortions(ell, rms)
+        likelihood = Likelihood(np.zeros(14), tensor, variances, np.eye(14), laws, distortions, np.zeros((0, 14)))
+        fits = [likelihood.fit(one, np.array([2.0])) for one in bands]
+        return np.array([one.score * one.sigma for one in fits])
+
+    assert is_near(pulls(0.1)[:, 0], 0) and pulls(0.1).std() == pytest.approx(1, abs=0.15) and pulls(0).std() > 3
 
 
 def test_the_simulator_plants_the_tensor_modes_of_the_template():
@@ -154,10 +171,23 @@ def test_the_errors_of_a_large_ensemble_are_right(r, analysis):
 
 @pytest.mark.validation
 @pytest.mark.parametrize("r", [0, 0.01])
-def test_a_litebird_sky_with_foregrounds_gives_the_planted_r(r):
-    result = TensorRatio().run(*litebird(r, 1)).compute()
-    print(TensorRatio().summary(result), f"The ensemble scatters by {result['ensemble'].std(ddof=1).item():.4f}.")
-    assert abs(result["r"] - r) < 3 * result["sigma"] and is_near(result["ensemble"].values, r)
-    # The sky's own error is larger than its ensemble's, by the scatter that its residual foregrounds add.
-    assert result["ensemble"].std(ddof=1) / result["ensemble_sigma"].mean() == pytest.approx(1, abs=0.3)
-    assert 0.8 < result["sigma"] / result["ensemble"].std(ddof=1) < 1.6
+def test_litebird_skies_with_foregrounds_give_the_planted_r_on_average(r):
+    result, bare = (TensorRatio().run(*one).compute() for one in litebird(r, 20))
+    found, sigma = result["ensemble"].values, result["ensemble_sigma"].values
+    shift = (found - bare["ensemble"].values).mean() / sigma.mean()
+    print(f"mean {found.mean():.4f} ± {sigma.mean():.4f} each; the residuals add {shift:.2f}σ")
+    assert abs(found.mean() - r) < 0.5 * sigma.mean() and -0.1 < shift < 0.5
+    assert (found + 1.645 * sigma < r).sum() <= 1 and result["upper_limit"] > r
+    assert 0.6 < found.std(ddof=1) / sigma.mean() < 1.1
+
+
+@pytest.mark.validation
+def test_what_leaks_from_the_band_limit_of_a_small_coarse_field_is_not_fitted():
+    instrument, simulation = "simons_observatory", cubesep.Simulation(nside=32, realizations=40, cosmology={"r": 0.01})
+    sky = simulation.sky(instrument).compute()
+    solution = cubesep.NILC(footprint=southern_field(32)).fit(sky)
+    ensembles = (simulation.monte_carlo(kind, instrument) for kind in ("cmb", "noise"))
+    result = TensorRatio().run(*(solution.apply(one).compute() for one in (sky, *ensembles))).compute()
+    found, sigma = result["ensemble"].values, result["ensemble_sigma"].values
+    print(f"r = {result['r']:.3f} ± {result['sigma']:.3f}; the ensemble's mean is {found.mean():.3f}")
+    assert abs(found.mean() - 0.01) < 0.4 * sigma.mean() and abs(result["r"] - 0.01) < 3 * result["sigma"]

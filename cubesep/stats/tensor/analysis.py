@@ -22,30 +22,33 @@ from cubesep.errors import InputError
 from cubesep.options import Listed
 from cubesep.sphere.alm import filtered, white_alm
 from cubesep.sphere.healpix import npix_of, ring_base, synthesize
+from cubesep.sphere.windows import last_above
 from cubesep.stats.base import Analysis, paired_maps
 from cubesep.stats.spectra.analysis import NOISE_PAIRS, PowerSpectra, default_lmax
 from cubesep.stats.spectra.coupling import dl_per_cl
-from cubesep.stats.tensor.likelihood import GRID_POINTS, Likelihood
+from cubesep.stats.tensor.likelihood import GRID_POINTS, Likelihood, smooth_distortions
 from cubesep.theory.spectra import Cosmology
 
 _HIGHEST_DEFAULT_LMAX = 150  # beyond, there is little of r, and residuals stray from a power law
 _FEWEST_REALIZATIONS, _MOST_FOR_VARIANCES = 20, 400
 _DRAWN_R, _PIVOT = 0.01, 80
 _POOR_FIT = 1e-3
+_FAINTEST_GUARD = 1e-3  # the beam at which the band beyond lmax ends early
 _GALACTIC_POLE_DEG = {"galactic": (0, 0), "equatorial": (62.872, 192.859), "ecliptic": (60.189, 180.023)}  # θ and φ
 
 
 class TensorRatio(Analysis):
     """r from the BB bands between `lmin` and `lmax`, with an upper limit at this `confidence`.
 
-    Residual foregrounds are fitted too, as D_ℓ ∝ ℓ^slope: by default of the Galaxy and of point sources.
+    Residual foregrounds are fitted too, as D_ℓ ∝ ℓ^slope: by default of the Galaxy and of point sources. Their sum
+    may stray smoothly from that shape, by the fraction `residual_distortion`, which counts in the error.
     Beside any mask, the sky within `galactic_cut_deg` of the Galactic plane is left out.
     The lensing B modes have `lensing_amplitude` times those of `cosmology`, whose own r is not used. `lensing_sigma` is
     the width of a Gaussian prior on that factor. The other options are those of `PowerSpectra`.
     """
 
     analysis: ClassVar[str] = "r"
-    version: ClassVar[int] = 1
+    version: ClassVar[int] = 2
     needs: ClassVar[tuple[str, ...]] = ("cmb", "mc_cmb", "mc_noise")
     wants: ClassVar[tuple[str, ...]] = ("weights",)
 
@@ -55,7 +58,9 @@ class TensorRatio(Analysis):
     galactic_cut_deg: float = Field(20.0, ge=0, le=70)
     noise: Literal["hm", "yr", "hr", "ensemble"] | None = None
     apodization_arcmin: float | None = Field(None, gt=0, le=3600)
-    residual_slopes: Annotated[tuple[Annotated[float, Field(ge=-3, le=4)], ...], Listed] = (-0.4, 2.0)
+    # Sources have a slope of 2 on the sky, but a method lets more of them through as its noise grows with ℓ.
+    residual_slopes: Annotated[tuple[Annotated[float, Field(ge=-3, le=4)], ...], Listed] = (-0.4, 2.3)
+    residual_distortion: float = Field(0.2, ge=0, le=0.5)
     lensing_amplitude: float = Field(1.0, gt=0, le=10)
     lensing_sigma: float = Field(0.0, ge=0, le=10)
     confidence: float = Field(0.95, ge=0.5, le=0.999)
@@ -79,16 +84,18 @@ class TensorRatio(Analysis):
             raise InputError(f"r needs {_FEWEST_REALIZATIONS} or more realizations for its errors, but has {count}")
         if len(set(self.residual_slopes)) < len(self.residual_slopes):
             raise InputError("r: one of residual_slopes is listed twice; keep one")
-        mc_noise, spectra = lazy_cube(mc_noise), self._spectra(cmb, mc_noise)
+        lmax = self.lmax or min(default_lmax(cmb), _HIGHEST_DEFAULT_LMAX)
+        mc_noise, spectra = lazy_cube(mc_noise), self._spectra(cmb, mc_noise, lmax)
         cut = task(_high_latitudes, cmb.attrs["nside"], cmb.attrs["frame"], self.galactic_cut_deg)
         cmb = with_masks(lazy_cube(cmb), task(kept_by_both, own_masks(cmb, 3), [cut, cut]))
 
         def bb(analysis: PowerSpectra, *ensembles: xr.Dataset) -> xr.Dataset:
             found = analysis.run(cmb, *ensembles, mask=mask, weights=weights).sel(spectrum="BB", spectrum_2="BB")
-            used = np.flatnonzero(found["ell_min"].values >= self.lmin)
+            # MASTER puts into its last band whatever leaks in from higher multipoles, so that one is never fitted.
+            used = np.flatnonzero(((found["ell_min"] >= self.lmin) & (found["ell"] <= lmax)).values[:-1])
             if used.size < (least := len(self.residual_slopes) + 2):
                 raise InputError(
-                    f"r needs {least} or more bands from ℓ = {self.lmin} to {spectra.lmax}, but has {used.size}: "
+                    f"r needs {least} or more bands from ℓ = {self.lmin} to {lmax}, but has {used.size}: "
                     "use sharper maps, or lower lmin or bin_width"
                 )
             return found.isel(ell=used, ell_2=used)
@@ -102,11 +109,10 @@ class TensorRatio(Analysis):
         dl, members, windows, covariance = (
             whole_block(bands[name].data) for name in ("dl", "ensemble", "windows", "covariance")
         )
-        found = task(
-            _estimates, self, dl, members, windows, covariance, [whole_block(b["ensemble"].data) for b in drawn]
-        )
+        drawn_bands = [whole_block(one["ensemble"].data) for one in drawn]
+        found = task(_estimates, self, bands["ell"].values, dl, members, windows, covariance, drawn_bands)
         coords = {name: bands[name].variable for name in ("ell", "ell_min", "ell_max", "realization")}
-        attrs = {name: bands.attrs[name] for name in ("lmax", "noise")} | {"confidence": self.confidence}
+        attrs = {"lmax": int(bands["ell_max"][-1]), "noise": bands.attrs["noise"], "confidence": self.confidence}
         result = xr.Dataset(coords=coords, attrs=attrs)
         return result.assign(lazy_variables(found, {**result.sizes, "grid": GRID_POINTS}, **_VARIABLES))
 
@@ -122,14 +128,14 @@ class TensorRatio(Analysis):
         scalar, total = (self.cosmology.model_copy(update={"r": r}).spectra(lmax).lensed.astype(float) for r in (0, 1))
         return np.array([scalar * [[1], [1], [self.lensing_amplitude], [1]], total - scalar])
 
-    def _spectra(self, cmb: xr.Dataset, mc_noise: xr.Dataset) -> PowerSpectra:
+    def _spectra(self, cmb: xr.Dataset, mc_noise: xr.Dataset, lmax: int) -> PowerSpectra:
         """The errors are right only if the realizations' noise is removed as the data's is."""
         usable = [pair for pair in NOISE_PAIRS if pair in pairs_of(cmb) and pair in pairs_of(mc_noise)] + ["ensemble"]
         if self.noise and self.noise not in usable:
             raise InputError(f"r: `noise: {self.noise}` needs those splits of both the map and the noise ensemble")
         return PowerSpectra(
             estimator="master",
-            lmax=self.lmax or min(default_lmax(cmb), _HIGHEST_DEFAULT_LMAX),
+            lmax=max(lmax, min(lmax + self.bin_width, last_above(cmb["transfer"].values[0], _FAINTEST_GUARD))),
             bin_width=self.bin_width,
             noise=self.noise or usable[0],
             apodization_arcmin=self.apodization_arcmin,
@@ -175,6 +181,7 @@ def _draw(
 
 def _estimates(
     analysis: TensorRatio,
+    centres: np.ndarray,
     dl: np.ndarray,
     members: np.ndarray,
     windows: np.ndarray,
@@ -185,13 +192,12 @@ def _estimates(
     dl, members, windows, covariance = dl[used], members[:, used], windows[used], covariance[np.ix_(used, used)]
     if dl.size < len(analysis.residual_slopes) + 2:
         raise InputError(f"r: the high-pass filter leaves {dl.size} bands, which are too few; raise lmax")
-    likelihood = _likelihood(analysis, windows, covariance, *(one[:, used] for one in drawn))
+    likelihood = _likelihood(analysis, centres[used], windows, covariance, *(one[:, used] for one in drawn))
     peaks = np.array([likelihood.peak(one) for one in (dl, *members)])
     best, *others = (likelihood.fit(one, peak[None]) for one, peak in zip((dl, *members), peaks, strict=True))
     (grid, posterior), slopes = likelihood.posterior(dl), len(analysis.residual_slopes)
     bands = np.full((len(_BANDS), used.size), np.nan)
-    residual = best.amplitudes[0, :slopes] @ likelihood.templates[:slopes]
-    bands[:, used] = dl, best.band_sigmas[0], likelihood.scalar, likelihood.tensor, residual
+    bands[:, used] = dl, best.band_sigmas[0], likelihood.scalar, likelihood.tensor, best.residual[0]
     return {
         "r": peaks[0],
         "sigma": best.sigma[0],
@@ -208,6 +214,7 @@ def _estimates(
 
 def _likelihood(
     analysis: TensorRatio,
+    centres: np.ndarray,
     windows: np.ndarray,
     covariance: np.ndarray,
     without: np.ndarray,
@@ -220,10 +227,14 @@ def _likelihood(
     scalar, tensor = np.tensordot(theory, windows[:, :4], ((1, 2), (1, 2)))
     parts = [without, (both - without - alone) / np.sqrt(_DRAWN_R), alone / _DRAWN_R]
     variances, spread = np.var(parts, axis=1, ddof=3), np.sqrt(np.diag(covariance))  # with an unbiased inverse
-    shapes = [(np.maximum(ell, 1) / _PIVOT) ** slope for slope in analysis.residual_slopes]
-    precisions = [0.0] * len(shapes)
-    if analysis.lensing_sigma:
-        shapes.append(theory[0, 2] / analysis.lensing_amplitude)
-        precisions.append(analysis.lensing_sigma**-2)
-    templates = np.reshape(shapes, (-1, ell.size)) @ windows[:, 2].T
-    return Likelihood(scalar, tensor, variances, covariance / np.outer(spread, spread), templates, np.array(precisions))
+    laws = (np.maximum(ell, 1) / _PIVOT) ** np.array(analysis.residual_slopes)[:, None]
+    lensing = theory[:1, 2] * analysis.lensing_sigma / analysis.lensing_amplitude
+    return Likelihood(
+        scalar,
+        tensor,
+        variances,
+        correlation=covariance / np.outer(spread, spread),
+        residuals=laws @ windows[:, 2].T,
+        distortions=smooth_distortions(centres, analysis.residual_distortion * bool(len(laws))),
+        uncertain=lensing[lensing.any(axis=1)] @ windows[:, 2].T,
+    )

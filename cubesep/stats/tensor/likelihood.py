@@ -16,6 +16,8 @@ GRID_POINTS = 1001
 _SEARCHED_POINTS, _LARGEST_R = 201, 1e4
 _REWEIGHTINGS = 4
 _NEGLIGIBLE = 12  # the fall in ln L at which the posterior's grid ends
+_DISTORTION_LENGTH = 0.4  # in ln ℓ: about the scale on which a method's weights change
+_FAINTEST_MODE = 0.01
 
 
 class Fit(NamedTuple):
@@ -24,7 +26,7 @@ class Fit(NamedTuple):
     score: np.ndarray  # d ln L / dr
     sigma: np.ndarray  # the scatter of the estimate of r, on such skies
     chi2: np.ndarray
-    amplitudes: np.ndarray  # (r, template)
+    residual: np.ndarray  # (r, band)
     band_sigmas: np.ndarray  # (r, band)
 
 
@@ -33,23 +35,28 @@ class Likelihood(NamedTuple):
     tensor: np.ndarray  # what r = 1 adds
     variances: np.ndarray  # (power of r, band)
     correlation: np.ndarray
-    templates: np.ndarray  # (template, band) of whatever else may add power
-    precisions: np.ndarray  # of the Gaussian priors on their amplitudes; zero for a flat one
+    residuals: np.ndarray  # (template, band) of foregrounds, each with a free amplitude
+    distortions: np.ndarray  # (mode, band): fractions of the residuals' sum, each times a unit Gaussian
+    uncertain: np.ndarray  # (template, band) of any other power, each times a unit Gaussian
 
     def fit(self, dl: np.ndarray, r: np.ndarray) -> Fit:
         """Any power scatters as tensor modes of the same power do. Less than none scatters as none does."""
         whitening = np.linalg.inv(np.linalg.cholesky(self.correlation)).T
-        amplitudes, tensor = np.zeros((r.size, len(self.templates))), np.outer(r, self.tensor)
-        for _ in range(_REWEIGHTINGS if len(self.templates) else 1):
-            alike = np.maximum((tensor + amplitudes @ self.templates) / self.tensor, 0)
+        templates = np.tile(np.vstack([self.residuals, self.distortions, self.uncertain]), (r.size, 1, 1))
+        free, foreground = len(self.residuals), len(self.residuals) + len(self.distortions)
+        priors = np.diag(np.arange(templates.shape[1]) >= free)
+        parts, tensor = np.zeros_like(templates), np.outer(r, self.tensor)
+        for _ in range(_REWEIGHTINGS if priors.size else 1):
+            templates[:, free:foreground] = parts[:, :free].sum(axis=1, keepdims=True).clip(0) * self.distortions
+            alike = np.maximum((tensor + parts.sum(axis=1)) / self.tensor, 0)
             sigmas = np.sqrt(np.polynomial.polynomial.polyval(alike, self.variances, tensor=False))
-            others = self.templates / sigmas[:, None] @ whitening
+            others = templates / sigmas[:, None] @ whitening
             pair = np.stack([(dl - self.scalar - tensor) / sigmas, self.tensor / sigmas], axis=1) @ whitening
             overlaps = others @ pair.swapaxes(1, 2)
-            solved = np.linalg.solve(others @ others.swapaxes(1, 2) + np.diag(self.precisions), overlaps)
-            amplitudes = solved[..., 0]
+            solved = np.linalg.solve(others @ others.swapaxes(1, 2) + priors, overlaps)
+            parts = solved[..., :1] * templates
         left = pair @ pair.swapaxes(1, 2) - overlaps.swapaxes(1, 2) @ solved
-        return Fit(left[:, 0, 1], left[:, 1, 1] ** -0.5, left[:, 0, 0], amplitudes, sigmas)
+        return Fit(left[:, 0, 1], left[:, 1, 1] ** -0.5, left[:, 0, 0], parts[:, :foreground].sum(axis=1), sigmas)
 
     def log(self, dl: np.ndarray, r: np.ndarray) -> np.ndarray:
         """ln L on a rising grid, less its largest value there."""
@@ -77,3 +84,11 @@ class Likelihood(NamedTuple):
         """Steps that are a small part of the error at r = 0, or of r itself."""
         unit = self.fit(self.scalar, np.zeros(1)).sigma[0]
         return unit * np.sinh(np.linspace(-1, 1, points) * np.arcsinh(_LARGEST_R / unit))
+
+
+def smooth_distortions(ell: np.ndarray, rms: float) -> np.ndarray:
+    """The modes (mode, band) of a Gaussian process in ln ℓ, with this `rms` at each of the bands' centres."""
+    distances = np.subtract.outer(np.log(ell), np.log(ell)) / _DISTORTION_LENGTH
+    variances, modes = np.linalg.eigh(rms**2 * np.exp(-(distances**2) / 2))
+    kept = variances > _FAINTEST_MODE * variances[-1]
+    return (modes[:, kept] * np.sqrt(variances[kept])).T
