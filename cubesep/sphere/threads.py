@@ -8,9 +8,13 @@ from contextlib import contextmanager
 
 import ducc0
 
+from cubesep.sphere.allocator import reuse_freed_memory
+
 _SMALLEST_THREADED_LMAX = 200
 _lock = threading.Lock()
 _running = 0
+
+reuse_freed_memory()  # every transform passes through this module
 
 
 @contextmanager
