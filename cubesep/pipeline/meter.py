@@ -15,6 +15,7 @@ from dask.utils import format_bytes
 
 from cubesep.store.usage import StageUsage, Usage
 
+_IN_A_TASK = ("thread-cpu", "thread-noncpu")
 _RECENT_SAMPLES = 200  # several times as many as fall between two readings
 
 
@@ -22,6 +23,7 @@ class _Reading(NamedTuple):
     process: tuple[str, int]
     clock: float
     cpu_seconds: float
+    task_seconds: float
     lifetime_peak: int
     samples: list[tuple[float, int]]  # of resident memory, which Dask takes twice a second
 
@@ -34,7 +36,12 @@ def _read_worker(dask_worker: Any) -> _Reading:
     monitor = dask_worker.monitor
     clock = monitor.update()["time"]
     samples = list(zip(monitor.quantities["time"], monitor.quantities["memory"], strict=False))[-_RECENT_SAMPLES:]
-    return _Reading((socket.gethostname(), os.getpid()), clock, time.process_time(), lifetime_peak_bytes(), samples)
+    totals = dask_worker.digests_total.items()  # by ("execute", span, task, activity, unit), among others
+    in_tasks = sum(value for key, value in totals if key[0] == "execute" and key[-2] in _IN_A_TASK)
+    process = socket.gethostname(), os.getpid()
+    return _Reading(
+        process, clock, time.process_time(), in_tasks / dask_worker.state.nthreads, lifetime_peak_bytes(), samples
+    )
 
 
 class Meter:
@@ -45,6 +52,7 @@ class Meter:
         self._started, self._client_cpu = time.monotonic(), time.process_time()
         self._first = self._readings()
         self._cpu_seconds: dict[tuple[str, int], float] = {}
+        self._task_seconds: dict[tuple[str, int], float] = {}
         self._peaks = [0]
 
     def _readings(self) -> dict[tuple[str, int], _Reading]:
@@ -54,8 +62,9 @@ class Meter:
         """Give the number of workers' processes."""
         readings = self._readings()
         for process, now in readings.items():
-            first = self._first.get(process, _Reading(process, 0, 0, 0, []))
+            first = self._first.get(process, _Reading(process, 0, 0, 0, 0, []))
             self._cpu_seconds[process] = now.cpu_seconds - first.cpu_seconds
+            self._task_seconds[process] = now.task_seconds - first.task_seconds
             # The kernel's peak is exact, but is this stage's only if it rose.
             exact = now.lifetime_peak if now.lifetime_peak > first.lifetime_peak else 0
             self._peaks.append(max([exact, *(size for clock, size in now.samples if clock >= first.clock)]))
@@ -69,6 +78,7 @@ class Meter:
             blocks=blocks,
             workers=len(self._cpu_seconds),
             wall_seconds=round(time.monotonic() - self._started, 3),
+            task_seconds=round(sum(self._task_seconds.values()) / max(1, len(self._task_seconds)), 3),
             worker_cpu_seconds=round(sum(self._cpu_seconds.values()), 3),
             client_cpu_seconds=round(time.process_time() - self._client_cpu, 3),
             peak_worker_bytes=max(self._peaks),
@@ -89,6 +99,7 @@ def usage_table(usage: Usage) -> str:
         return (
             title,
             f"{sum(one.wall_seconds for one in stages):.1f}",
+            f"{sum(one.task_seconds for one in stages):.1f}",
             f"{sum(one.worker_cpu_seconds for one in stages):.1f}",
             f"{sum(one.client_cpu_seconds for one in stages):.1f}",
             format_bytes(max(one.peak_worker_bytes for one in stages)),
@@ -96,7 +107,7 @@ def usage_table(usage: Usage) -> str:
             str(max(one.workers for one in stages)),
         )
 
-    rows = [("stage", "wall s", "worker CPU s", "client CPU s", "worker peak", "written", "workers")]
+    rows = [("stage", "wall s", "in tasks s", "worker CPU s", "client CPU s", "worker peak", "written", "workers")]
     table = [*rows, *(row(one.stage, [one]) for one in usage.stages), row("all", usage.stages)]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     heading = (

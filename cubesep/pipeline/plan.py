@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import xarray as xr
@@ -10,13 +11,13 @@ from cubesep.errors import InputError
 from cubesep.pipeline.analysed import analysis_products
 from cubesep.pipeline.external import external_products
 from cubesep.pipeline.files import Headers
-from cubesep.pipeline.product import Product, keys_behind
+from cubesep.pipeline.product import FACTS, Product, keys_behind
 from cubesep.pipeline.recipe import Recipe
 from cubesep.pipeline.scope import Scope
 from cubesep.pipeline.separated import method_products
 from cubesep.pipeline.sources import Sources
 from cubesep.pipeline.standard import standard_products
-from cubesep.store.records import Entry, Part
+from cubesep.store.records import Entry, Part, key_of
 from cubesep.store.store import Store
 
 # The observed sky goes all the way first, so that its faults show before the ensembles cost anything.
@@ -64,20 +65,31 @@ class Plan:
         for product in self.products:
             if names.count(product.name) > 1:
                 raise InputError(f"two products would be named {product.name}: rename the method or the channel")
-            product.preview  # noqa: B018
+        self.refresh()
+        self._check_new_products()
         if scope:
             self.products = scope.products(self.products)
-        self.refresh()
+
+    def _check_new_products(self) -> None:
+        """Building a product's graph checks its options, which is not needed for one that a run has listed."""
+        listed = {entry.key: entry.metadata for run in self.store.last_runs() for entry in run.products.values()}
+        for product in self.products:
+            if product.key in listed and not product.share_missing(self.stored_parts(product)):
+                product.facts = {name: value for name, value in listed[product.key].items() if name in FACTS}
+            else:
+                product.preview  # noqa: B018
 
     def refresh(self) -> None:
         """Learn what the store holds, which other runs may be adding to."""
-        self._part_ids = self.store.part_ids()
+        self._part_ids: defaultdict[str, list[str]] = defaultdict(list)  # by the product's key
+        for part_id in self.store.part_ids():
+            self._part_ids[key_of(part_id)].append(part_id)
 
     def stored_parts(self, product: Product) -> list[Part]:
-        return self.store.parts(part for part in self._part_ids if part.startswith(f"{product.key}/"))
+        return self.store.parts(self._part_ids[product.key])
 
     def note_finished(self, part: Part) -> None:
-        self._part_ids.append(part.id)
+        self._part_ids[key_of(part.id)].append(part.id)
 
     def missing(self, product: Product) -> list[int]:
         """The realizations of an ensemble that are still for this run to compute."""

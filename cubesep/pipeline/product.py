@@ -12,6 +12,7 @@ import xarray as xr
 
 from cubesep.store.records import Entry, Part, digest
 
+FACTS = ("nside", "fwhm_arcmin", "channel", "stokes", "split")  # three attributes and two coordinates
 _PROCESS_BYTES = 400 << 20  # a worker with the libraries loaded
 
 
@@ -47,14 +48,17 @@ class Product:
         """The product as a graph straight from the files. Building it checks every option, and gives the sizes."""
         return self.make(self.tokens and list(self.tokens), *(one.preview for one in self.inputs))
 
+    @cached_property
+    def facts(self) -> dict[str, Any]:
+        """What the catalog says of its contents. A plan takes them from an earlier run if it can."""
+        dataset = self.preview
+        facts = {name: dataset.attrs[name] for name in FACTS[:3] if name in dataset.attrs}
+        return facts | {name: dataset[name].values.tolist() for name in FACTS[3:] if name in dataset.dims}
+
     @property
     def metadata(self) -> dict[str, Any]:
-        dataset = self.preview
-        facts = {name: dataset.attrs[name] for name in ("nside", "fwhm_arcmin", "channel") if name in dataset.attrs}
-        facts |= {name: dataset[name].values.tolist() for name in ("stokes", "split") if name in dataset.dims}
-        if "realization" in dataset.dims:
-            facts["realizations"] = dataset.sizes["realization"]
-        return {"product": self.name, "kind": self.kind, **self.described, **facts}
+        count = {"realizations": len(self.tokens)} if self.tokens else {}
+        return {"product": self.name, "kind": self.kind, **self.described, **self.facts, **count}
 
     @property
     def memory_bytes(self) -> int:

@@ -19,6 +19,7 @@ class StageUsage(BaseModel):
     blocks: int
     workers: int
     wall_seconds: float
+    task_seconds: float = 0  # the part of that which the average worker thread spent in tasks
     worker_cpu_seconds: float  # of all the workers' processes together
     client_cpu_seconds: float
     peak_worker_bytes: int  # the resident memory of the largest worker
