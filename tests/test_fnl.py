@@ -189,6 +189,19 @@ def test_the_data_are_treated_as_a_member_is_and_masked_pixels_are_never_read():
     np.testing.assert_allclose(as_data["fnl"] - subtracted["fnl"], as_data["lensing_bias"])
 
 
+@pytest.mark.parametrize("kind", ["gaussian", "lensed"])
+def test_the_lensing_bias_is_subtracted_only_from_a_lensed_simulation(kind):
+    simulation = cubesep.Simulation(nside=8, realizations=6, splits=[], cmb=kind, polarization=False)
+    sky = simulation.sky(small_channels())
+    solution = cubesep.ILC().fit(sky)
+    gaussian = simulation.model_copy(update={"cmb": "gaussian"})
+    cubes = [solution.apply(one).compute() for one in (sky, gaussian.monte_carlo("cmb", small_channels()))]
+    cubes = [cubesep.downgrade(cube, 8) for cube in cubes]
+    default, plain = (cubesep.FNL(subtract_lensing=one).run(*cubes).compute() for one in (None, False))
+    assert (plain["lensing_bias"] != 0).all()
+    np.testing.assert_allclose(plain["fnl"] - default["fnl"], plain["lensing_bias"] * (kind == "lensed"), atol=1e-6)
+
+
 @pytest.mark.parametrize("analysis", [cubesep.FNL(fields="T"), cubesep.LensingB(lmin=2)])
 def test_neither_maps_nor_sums_pile_up_between_tasks(analysis):
     simulation, channel = cubesep.Simulation(nside=8, realizations=256, splits=[]), small_channels()[:1]

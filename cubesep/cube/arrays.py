@@ -9,7 +9,7 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 
-from cubesep.cube.lazy import batch_size, map_rows, whole_block
+from cubesep.cube.lazy import batch_size, held, map_rows, whole_block
 from cubesep.cube.masks import analysis_masks, with_masks
 from cubesep.cube.schema import (
     FRAMES,
@@ -43,7 +43,7 @@ def sky_from_arrays(
     convention: str = "COSMO",
     frame: str = "galactic",
 ) -> xr.DataTree:
-    """A sky from HEALPix arrays, with no files.
+    """A lazy sky from copies of HEALPix arrays, with no files.
 
     `maps` gives each channel's I (cell) or I, Q, U (3, cell), alone or as `{"full": ..., "hm1": ..., "hm2": ...}`.
     `channels` is a preset's name or `Channel` objects.
@@ -61,7 +61,7 @@ def sky_from_arrays(
         if len({array.shape for array in arrays}) > 1:
             raise InputError(f"channel {name}: its splits differ in Nside or in Stokes parameters")
         standard = [standardize(array, microkelvin, nested=nested, iau=_is_iau(convention)) for array in arrays]
-        values, observed = (np.stack(part) for part in zip(*standard, strict=True))
+        values, observed = map(held, zip(*standard, strict=True))
         cubes.append(with_observed(channel_cube(channel, values, {"split": list(splits)}, frame), observed))
     return as_tree(cubes)
 

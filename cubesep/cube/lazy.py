@@ -24,8 +24,8 @@ from cubesep.sphere.alm import alm_size, filtered
 from cubesep.sphere.healpix import analyse, npix_of, synthesize
 from cubesep.sphere.windows import cut_or_padded
 
-_BATCH_BYTES = 32 << 20
-_LARGEST_BATCH = 8
+_BATCH_BYTES = 64 << 20
+_LARGEST_BATCH = 16
 _NEGLIGIBLE_BEAM = 1e-7
 
 
@@ -56,7 +56,17 @@ def from_blocks(
     references = [item for value in shared for item in (TaskRef(value.key), None)]
     layer = blockwise(operator.call, name, axes, calls, axes, *references, numblocks={})
     meta = np.empty((0,) * len(chunks), dtype)
-    return da.Array(HighLevelGraph.from_collections(name, layer, shared), name, chunks, meta=meta)
+    return da.Array(_graph(name, layer, shared), name, chunks, meta=meta)
+
+
+def _graph(name: str, layer: Any, inputs: Iterable[Any]) -> HighLevelGraph:
+    """`HighLevelGraph.from_collections`, whose test of each delayed input costs more than making a task."""
+    layers, needs = {}, {name: set[str]()}
+    for one in inputs:
+        layers.update(one.dask.layers)
+        needs.update(one.dask.dependencies)
+        needs[name].update(one.__dask_layers__())
+    return HighLevelGraph(layers | {name: layer}, needs)
 
 
 class _BlockCalls(BlockwiseDep):
@@ -81,25 +91,31 @@ def map_rows(
 
     The first array sets the leading chunks. A delayed value among `arrays` goes whole to every call.
     """
-    leading = arrays[0].chunks[:-2]
+    chunks = (*arrays[0].chunks[:-2], *((size,) for size in shape))
     # Dask fuses layers only if no axis is contracted, so the last two keep their names and change their sizes.
-    axes = tuple(range(len(leading) + len(shape)))
+    axes, name = tuple(range(len(chunks))), f"{function.__name__.strip('_')}-{tokenize(function, shape, arrays, fixed)}"
+    inputs = [_whole_rows(one, arrays[0].chunks[:-2]) if isinstance(one, da.Array) else one for one in arrays]
     arguments: list[Any] = []
-    for array in arrays:
-        lazy = isinstance(array, da.Array)
-        arguments += [array.rechunk((*leading, -1, -1)), axes[: array.ndim]] if lazy else [array, None]
-    sizes = dict(enumerate(shape, len(leading)))
-    return da.blockwise(
-        function,
+    for one in inputs:
+        if isinstance(one, da.Array):
+            arguments += [one.name, axes[: one.ndim]]
+        else:
+            arguments += [TaskRef(one.key) if isinstance(one, Delayed) else one, None]
+    layer = blockwise(
+        partial(function, **fixed) if fixed else function,
+        name,
         axes,
         *arguments,
-        adjust_chunks={axis: size for axis, size in sizes.items() if axis < arrays[0].ndim},
-        new_axes={axis: size for axis, size in sizes.items() if axis >= arrays[0].ndim},
-        align_arrays=False,
-        meta=np.empty((0,) * len(axes), dtype),
-        name=f"{function.__name__.strip('_')}-{tokenize(function, shape, arrays, fixed)}",
-        **fixed,
+        numblocks={one.name: one.numblocks for one in inputs if isinstance(one, da.Array)},
+        new_axes={axis: chunks[axis][0] for axis in axes[arrays[0].ndim :]},
     )
+    graph = _graph(name, layer, [one for one in inputs if isinstance(one, da.Array | Delayed)])
+    return da.Array(graph, name, chunks, meta=np.empty((0,) * len(axes), dtype))
+
+
+def _whole_rows(array: da.Array, leading: tuple[tuple[int, ...], ...]) -> da.Array:
+    chunks = (*leading, *((size,) for size in array.shape[-2:]))
+    return array if array.chunks == chunks else array.rechunk(chunks)
 
 
 def task(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -117,7 +133,7 @@ def task(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
 
     name = f"{funcname(function).strip('_')}-{tokenize(function, arguments, options)}"
     call = Task(name, function, *map(linked, arguments), **{key: linked(value) for key, value in options.items()})
-    return Delayed(name, HighLevelGraph.from_collections(name, {name: call}, needed))
+    return Delayed(name, _graph(name, {name: call}, needed))
 
 
 def shared_value(value: Any) -> Any:
@@ -127,7 +143,8 @@ def shared_value(value: Any) -> Any:
 
 def whole_block(array: da.Array) -> Any:
     """An array as one delayed value, still sharing its tasks with other users."""
-    return array.rechunk(-1).to_delayed(optimize_graph=False).item()
+    whole = array if array.npartitions == 1 else array.rechunk(-1)
+    return Delayed((whole.name, *(0,) * whole.ndim), whole.dask, layer=whole.name)
 
 
 def lazy_variables(result: Any, sizes: Mapping[Any, int], **layout: tuple[str, Any]) -> dict[str, xr.Variable]:
@@ -154,8 +171,16 @@ def lazy_mask(mask: Any, source: str) -> Any:
 def as_lazy(maps: xr.DataArray) -> da.Array:
     """Maps as a Dask array with whole skies in each block."""
     if isinstance(maps.data, da.Array):
-        return maps.data.rechunk({maps.ndim - 2: -1, maps.ndim - 1: -1})
+        return _whole_rows(maps.data, maps.data.chunks[:-2])
     return da.from_array(maps.values, chunks=(1,) * (maps.ndim - 2) + (-1, -1))
+
+
+def held(maps: Sequence[np.ndarray]) -> da.Array:
+    """Arrays that nothing else can change, stacked without a copy."""
+    name, rest = f"held-{tokenize(maps)}", (0,) * maps[0].ndim
+    blocks = {(name, index, *rest): one[None] for index, one in enumerate(maps)}
+    chunks = ((1,) * len(maps), *((size,) for size in maps[0].shape))
+    return da.Array(_graph(name, blocks, ()), name, chunks, dtype=maps[0].dtype)
 
 
 def lazy_cube(cube: xr.Dataset) -> xr.Dataset:

@@ -21,7 +21,7 @@ from cubesep.sphere.windows import gaussian_transfer, pixel_window, ratio, sigma
 
 _FWHM_TIMES_NSIDE = 10240  # the standard resolutions: 10′ at Nside 1024
 _FAINTEST_BEAM = 1e-6  # below, float32 maps hold only rounding
-_KEPT_ATTRS = ("method", "label", "component", "target", "unit")
+_KEPT_ATTRS = ("method", "label", "component", "target", "unit", "lensed")
 
 
 def fwhm_of(cube: xr.Dataset) -> float:

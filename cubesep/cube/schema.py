@@ -79,7 +79,7 @@ def channel_cube(channel: Channel, maps: Any, leading: Mapping[str, Sequence[Any
     depths = {"depth_uk_arcmin": channel.depth_uk_arcmin, "pol_depth_uk_arcmin": channel.pol_depth_uk_arcmin}
     described |= {name: depth for name, depth in depths.items() if depth is not None}
     cube = map_cube(maps, leading, channel.transfer(nside, 3 * nside - 1), frame, **described)
-    return cube.assign_coords(bandpass=xr.DataArray(channel.band.weight, {"bandpass_ghz": channel.band.freq_ghz}))
+    return cube.assign_coords(bandpass=("bandpass_ghz", channel.band.weight), bandpass_ghz=channel.band.freq_ghz)
 
 
 def channel_of(cube: xr.Dataset) -> Channel:
@@ -156,6 +156,6 @@ def split_maps(cube: xr.Dataset, split: str = "full") -> xr.DataArray:
     """One split's maps. A cube with no `split` dimension is the full mission."""
     if "split" not in cube.dims:
         return cube["maps"]
-    if split not in cube["split"].values:
+    if split not in cube.indexes["split"]:
         raise InputError(f"the '{split}' split is needed, but these maps hold only {', '.join(cube['split'].values)}")
-    return cube["maps"].sel(split=split, drop=True)
+    return cube["maps"].isel(split=cube.indexes["split"].get_loc(split), drop=True)

@@ -12,7 +12,7 @@ from cubesep.sphere.alm import filtered, lmax_of
 from cubesep.sphere.gauss_grid import GaussGrid, gauss_grid
 from cubesep.sphere.healpix import analyse, npix_of, nside_of, synthesize
 from cubesep.sphere.resample import mostly_inside, pixel_means
-from cubesep.sphere.windows import cut_or_padded, gaussian_beam, ratio, sigma_radians
+from cubesep.sphere.windows import cut_or_padded, gaussian_beam, reciprocal, sigma_radians
 
 FAINTEST_MASKED_BEAM = 0.02  # of the sharpest: beyond, a channel is all noise, which a mask would spread to lower ℓ
 _BRIGHTNESS_ARCMIN = 120
@@ -102,7 +102,7 @@ def sky_weights(share: np.ndarray, fraction: float | None, own: np.ndarray | Non
 
 def flattening(deconvolution: Sequence[np.ndarray], lmax: int) -> np.ndarray:
     """A window (ell) under which the sky's power is about level: in T, or if the rows are E and B, in those."""
-    sharpest = np.max([cut_or_padded(ratio(np.ones(1), window[0]), lmax) for window in deconvolution], axis=0)
+    sharpest = np.max([cut_or_padded(reciprocal(window[0]), lmax) for window in deconvolution], axis=0)
     ell = np.arange(lmax + 1)
     return sharpest * (ell + 0.5) ** (1 / len(deconvolution[0])) * (ell >= 2)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -44,12 +45,12 @@ def weighted_sum(windows: np.ndarray, alms: Sequence[np.ndarray]) -> np.ndarray:
     return total
 
 
-def masked_reach(cubes: Cubes, fields: int, lmax: int, least_count: int = 2) -> np.ndarray:
-    """How far (field, channel) each channel's spectra can be taken through a mask. The sharpest few go all the way."""
+def masked_reach(cubes: Cubes, fields: int, lmax: int) -> np.ndarray:
+    """How far (field, channel) each channel's spectra can be taken through a mask. The sharpest two go all the way."""
     reach = np.minimum([channel_reach(cubes, f, covariances.FAINTEST_MASKED_BEAM) for f in range(fields)], lmax)
     for field, row in enumerate(reach):
         utmost = np.minimum(channel_reach(cubes, field), lmax)
-        sharpest = np.lexsort((row, utmost))[-least_count:]
+        sharpest = np.lexsort((row, utmost))[-2:]
         row[sharpest] = utmost[sharpest]
     return reach
 
@@ -77,7 +78,7 @@ class Group:
         self.share = task(covariances.fainter_share, self.alms, self.deconvolution, self.inside)
 
     def own(self, alms: Sequence[Any]) -> list[Any]:
-        return [task(_rows, alms[c], self.rows) for c in np.flatnonzero(self.members).tolist()]
+        return [task(operator.getitem, alms[c], self.rows) for c in np.flatnonzero(self.members).tolist()]
 
     def spectra(self, fraction: float | None, alms: Sequence[Any] | None = None) -> tuple[Any, Any]:
         """Delayed cross-spectra through `window` on the faintest `fraction` of the sky, and its share of the modes."""
@@ -85,7 +86,3 @@ class Group:
         pairs = zip(alms or self.alms, self.deconvolution, strict=True)
         masked = [task(covariances.masked, *pair, self.window, weights) for pair in pairs]
         return task(covariances.cross_spectra, masked), task(covariances.share_of_modes, weights)
-
-
-def _rows(alm: np.ndarray, rows: slice) -> np.ndarray:
-    return alm[rows]

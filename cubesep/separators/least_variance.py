@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from cubesep.errors import InputError
-from cubesep.sphere.windows import ratio
+from cubesep.sphere.windows import ratio, reciprocal
 
 _RIDGE = 1e-13  # on a unit diagonal: the rounding of float32 maps, so that no covariance is singular
 
@@ -19,9 +19,9 @@ def least_variance(covariance: np.ndarray, laws: np.ndarray, targets: int = 1) -
     >>> least_variance(np.diag([1.0, 3.0]), np.ones((2, 1))).round(2).tolist()
     [[0.75], [0.25]]
     """
-    count, scale = covariance.shape[-1], ratio(np.ones(1), np.sqrt(np.abs(np.diagonal(covariance, 0, -2, -1))))
+    count, scale = covariance.shape[-1], reciprocal(np.sqrt(np.abs(np.diagonal(covariance, 0, -2, -1))))
     columns = laws * scale[..., None]
-    length = ratio(np.ones(1), np.linalg.norm(columns, axis=-2))[..., None, :]
+    length = reciprocal(np.linalg.norm(columns, axis=-2))[..., None, :]
     size = count + columns.shape[-1]
     system = np.zeros((*covariance.shape[:-2], size, size))
     system[..., :count, :count] = covariance * scale[..., None] * scale[..., None, :]

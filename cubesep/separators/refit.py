@@ -21,7 +21,7 @@ from cubesep.sphere.bins import bin_centres, bin_edges, bin_limits, binned
 from cubesep.sphere.gauss_grid import gauss_grid
 from cubesep.sphere.healpix import analyse, npix_of, nside_of
 from cubesep.sphere.resample import wholly_inside
-from cubesep.sphere.windows import ratio
+from cubesep.sphere.windows import reciprocal
 from cubesep.theory.spectra import fiducial_spectra
 
 _MODES_PER_BIN, _RELATIVE_WIDTH = 1000, 0.3
@@ -75,7 +75,7 @@ def refit(
     pairs = map_rows(_refitted, (2 * fields, npix_of(attrs["nside"])), np.float32, *arrays, frozen)
 
     transfer, edges = solution["transfer"].values, bin_edges(attrs["lmax"], _MODES_PER_BIN, _RELATIVE_WIDTH)
-    level = ratio(np.ones(1), transfer * np.sqrt(fiducial_spectra(attrs["lmax"])[:fields])) * (transfer > 1e-3)
+    level = reciprocal(transfer * np.sqrt(fiducial_spectra(attrs["lmax"])[:fields])) * (transfer > 1e-3)
     weights = task(_weights, analysis_masks(solution.dataset, mask, fields), attrs["lmax"])
     shape = (len(_SPECTRA) * fields, edges.size - 1)
     spectra = map_rows(_band_powers, shape, float, pairs, weights, level=level, edges=edges)

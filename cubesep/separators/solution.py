@@ -17,7 +17,7 @@ from cubesep.errors import InputError, unknown_name
 from cubesep.separators.coverage import Coverage, as_footprints, extended, within
 from cubesep.separators.resolution import FAINTEST_BEAM, shared_lmax
 from cubesep.sphere.alm import alm_size
-from cubesep.sphere.windows import cut_or_padded, ratio
+from cubesep.sphere.windows import cut_or_padded, reciprocal
 
 Role = Literal["sky", "component", "simulation"]
 Maps = Mapping[str, xr.DataArray]
@@ -142,6 +142,7 @@ class Solution(ABC):
         result = self.cube(self.finish(maps_of(alm, self.dataset.attrs["nside"])), leading, self["transfer"].values)
         if "realization" in leading:
             return result
+        result.attrs |= {"lensed": first.attrs["lensed"]} if "lensed" in first.attrs else {}
         return result.assign(mask=self["mask"].isel(mask_field=slice(min(2, alm.shape[-2]))))
 
     def cube(self, maps: da.Array, leading: Mapping[str, Any], transfer: np.ndarray, **more: Any) -> xr.Dataset:
@@ -228,7 +229,7 @@ def channel_harmonics(channel_lmax: xr.DataArray, maps: Maps, cubes: Cubes) -> t
             )
         shared = shared_lmax(cubes[name], lmax, int(channel_lmax.values.max()))
         alms.append(harmonics(maps[name], lmax, fields, f"channel {name}", shared))
-        deconvolution.append(ratio(np.ones(1), transfer))
+        deconvolution.append(reciprocal(transfer))
     return alms, deconvolution
 
 

@@ -13,7 +13,7 @@ from cubesep.sky.emitters import Diffuse, Emitter, Line, SkyModel
 from cubesep.sky.fields import unit_field
 from cubesep.sphere.healpix import nside_of, pixel_angles
 from cubesep.sphere.resample import resample
-from cubesep.sphere.windows import pixel_window, ratio
+from cubesep.sphere.windows import pixel_window, reciprocal
 from cubesep.theory import emission
 
 DUST_GHZ, LOW_GHZ = 353.0, 30.0
@@ -117,7 +117,7 @@ def from_template(name: str, galaxy: Galaxy, maps: np.ndarray, freq_ghz: float) 
     if not np.isfinite(maps).all():
         raise InputError(f"the {name} template has a large unobserved area: give one that covers the whole sky")
     nside, native = galaxy.model.nside, nside_of(maps.shape[-1])
-    maps = resample(maps, ratio(np.ones(1), pixel_window(native, 5 * min(nside, native) // 2))[: len(maps)], nside)
+    maps = resample(maps, reciprocal(pixel_window(native, 5 * min(nside, native) // 2))[: len(maps)], nside)
     maps = maps * float(rj_per_cmb(freq_ghz))
     model = CONTINUA[name](galaxy, maps[:1])
     law: emission.Law = model.law

@@ -116,7 +116,7 @@ class Simulation(Options):
             maps = self._noise(one, [[_FIDUCIAL]])[0] + signal
             observed = da.ones((len(maps), min(2, one.stokes), maps.shape[-1]), dtype=bool, chunks=(1, -1, -1))
             cubes.append(with_observed(one.cube(maps, split=one.splits), observed))
-        return as_tree(cubes)
+        return as_tree(cube.assign_attrs(lensed=self.cmb == "lensed") for cube in cubes)
 
     def component(
         self,

@@ -13,7 +13,7 @@ from cubesep.sphere.bins import bin_edges, binned
 from cubesep.sphere.healpix import analyse, nside_of, rings, synthesize
 from cubesep.sphere.inpaint import Inpainter
 from cubesep.sphere.threads import share_of_cores
-from cubesep.sphere.windows import ratio
+from cubesep.sphere.windows import reciprocal
 
 TOLERANCE = 1e-4
 _MOST_ITERATIONS = 1000
@@ -85,9 +85,7 @@ def constrained_realization(
     """A draw from P(s | C_ℓ, d): a free draw, plus the Wiener filter of what the data have that it has not."""
     lmax = spectrum.shape[1] - 1
     free = filtered(np.array([white_alm(rng, lmax) for _ in spectrum]), np.sqrt(spectrum))
-    noise = rng.standard_normal(maps.shape, np.float32) * ratio(np.ones(1), np.sqrt(inverse_variance)).astype(
-        np.float32
-    )
+    noise = rng.standard_normal(maps.shape, np.float32) * reciprocal(np.sqrt(inverse_variance)).astype(np.float32)
     mock = synthesize(free, nside_of(maps.shape[1])) + noise
     solved = wiener_filter(maps - mock, inverse_variance, spectrum, tolerance)
     return solved._replace(alm=solved.alm + free)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
 
 import numpy as np
 
 from cubesep.sphere.alm import filtered
-from cubesep.sphere.dipole import dipole_basis, dipole_harmonics
+from cubesep.sphere.dipole import dipole_basis, dipole_map
 from cubesep.sphere.healpix import analyse, nside_of, pixel_arcmin, synthesize
 from cubesep.sphere.inpaint import Inpainter, is_footprint
 from cubesep.sphere.masks import apodized
@@ -23,9 +23,9 @@ _FITTED_PIXELS = 20_000
 
 def has_data(maps: np.ndarray) -> np.ndarray:
     """The pixels (cell) of noisy maps (row, cell) that were observed. Outside a footprint, zero stands for missing."""
-    seen = np.isfinite(maps).all(axis=0)
-    filled = seen & (maps != 0).any(axis=0)
-    return filled if 0 < filled.mean() < 0.999 and is_footprint(filled) else seen
+    seen, filled = (reduce(np.logical_and, map(np.isfinite, maps)), reduce(np.logical_or, (row != 0 for row in maps)))
+    filled &= seen
+    return filled if 0 < np.count_nonzero(filled) < 0.999 * filled.size and is_footprint(filled) else seen
 
 
 def over_own_footprint(noise: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -74,8 +74,7 @@ class Extender:
         """I (1, cell) fades into its own monopole and dipole over the footprint; Q and U (2, cell) into zero."""
         level: np.ndarray = np.zeros(1, np.float32)
         if len(maps) == 1:
-            fitted = dipole_harmonics(self._to_dipole @ maps[0, self._sample], 1)
-            level = synthesize(fitted[None], nside_of(self._fade.size))
+            level = dipole_map(self._to_dipole @ maps[0, self._sample], nside_of(self._fade.size))
         rest = np.where(self._footprint, maps - level, np.float32(0))
         self._inpainter.fill(rest)
         return rest * self._fade + level

@@ -41,16 +41,6 @@ def without_dipole(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return values - values @ (weights[:, None] * basis) @ np.linalg.pinv(basis.T * weights @ basis) @ basis.T
 
 
-def without_discs(mask: np.ndarray, angles: np.ndarray, radii: np.ndarray) -> np.ndarray:
-    """A binary mask less the discs around (source, [θ, φ]), each of at least the pixel under its centre."""
-    mask, base = mask.copy(), ring_base(nside_of(mask.size))
-    for centre, radius in zip(angles, radii, strict=True):
-        mask[base.ang2pix(centre)] = False
-        for start, stop in base.query_disc(centre, radius):
-            mask[start:stop] = False
-    return mask
-
-
 def apodized(mask: np.ndarray, width_arcmin: float) -> np.ndarray:
     """A binary mask that rises as sin²(π d / 2 width), where d is the distance to the nearest masked pixel."""
     base, width, weights = ring_base(nside_of(mask.size)), math.radians(width_arcmin / 60), mask.astype(np.float32)

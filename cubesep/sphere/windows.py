@@ -59,6 +59,11 @@ def ratio(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
     return np.divide(numerator, denominator, out=np.zeros(numerator.shape), where=denominator > 0)
 
 
+def reciprocal(values: np.ndarray) -> np.ndarray:
+    """Zero where there is none."""
+    return ratio(np.ones(1), values)
+
+
 def last_above(window: np.ndarray, floor: np.ndarray | float) -> int:
     """The multipole before the first at which any row of a window falls below `floor`."""
     below = np.flatnonzero(np.atleast_2d(window - floor).min(axis=0)[2:] < 0)

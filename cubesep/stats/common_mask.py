@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import numpy as np
 import xarray as xr
 from pydantic import Field
-from scipy.stats import chi2
+from scipy.special import chdtri
 
 from cubesep.cube.lazy import as_lazy, lazy_variables, task, whole_block
 from cubesep.cube.masks import given_masks, kept_by_both, own_masks
@@ -107,8 +107,8 @@ def _low_scatter(
             # Methods differ in their zero levels, which say nothing of any one pixel.
             levelled = [one if field else one - np.float32(one[0, kept].mean(dtype=float)) for one in group]
             scatter = np.std(levelled, axis=0, ddof=1).mean(axis=0)
-            chance = chi2((len(group) - 1) * len(group[0]))
-            usual = np.median(scatter[kept]) * np.sqrt(chance.isf(_CHANCE_PER_PIXEL) / chance.median())
+            rare, median = chdtri((len(group) - 1) * len(group[0]), [_CHANCE_PER_PIXEL, 0.5])
+            usual = np.median(scatter[kept]) * np.sqrt(rare / median)
             thresholds[field] = given[field] or usual
             quiet[field] = scatter <= thresholds[field]
     return quiet, thresholds

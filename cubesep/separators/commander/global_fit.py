@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.linalg import qr
-from scipy.stats import trim_mean
 
 from cubesep.separators.commander.pixels import Fit, jacobians, signal
 from cubesep.separators.commander.setting import GAIN, GLOBALS, NOMINAL, SHIFT, Setting
@@ -42,6 +41,8 @@ class Sample(NamedTuple):
 
 def _excess(setting: Setting, fit: Fit) -> float:
     """How many times the noise's variance the residuals are. What the model misses acts as more noise."""
+    from scipy.stats import trim_mean  # slow to load, and no plan needs it
+
     return max(1.0, float(trim_mean(fit.cost, 0.02)) / setting.degrees_of_freedom)
 
 

@@ -10,9 +10,9 @@ import numpy as np
 from cubesep.errors import NOTHING_TO_FIT, InputError
 from cubesep.separators.least_variance import least_variance_of
 from cubesep.sphere.alm import filtered_sum
-from cubesep.sphere.bins import bin_edges, binned
+from cubesep.sphere.bins import bin_edges, binned, interpolated
 from cubesep.sphere.gauss_grid import gauss_grid
-from cubesep.sphere.windows import cut_or_padded, gaussian_beam, ratio, sigma_radians
+from cubesep.sphere.windows import cut_or_padded, gaussian_beam, ratio, reciprocal, sigma_radians
 
 _LADDER = 2 ** np.arange(-0.5, 5.6, 0.5)  # trial widths of a template's smoothing, times 1 / ℓmax
 
@@ -86,7 +86,7 @@ class Cleaning:
                     moments = (windows * with_target).sum(axis=1)
                     covariance = np.einsum("tl,ul,tul->tu", windows * weight, windows, products)
                     unit = least_variance_of(covariance, moments[:, None])
-                    removed.append(ratio(np.ones(1), unit @ covariance @ unit))  # mᵀC⁻¹m
+                    removed.append(reciprocal(unit @ covariance @ unit))  # mᵀC⁻¹m
                 windows[template] = widest[template] * ladder[int(np.argmax(removed))]
         return replace(self, smoothing=smoothing)
 
@@ -134,7 +134,7 @@ class Cleaning:
         usable = combined[:, None] & (self.resolution > 0) & (np.abs(response) > 0.1)
         in_bins = np.logical_and.reduceat(usable, edges[:-1], axis=1).T
         weights = least_variance_of(covariance * in_bins[:, None] * in_bins[..., None], in_bins[..., None])
-        smooth = np.array([np.interp(ell, binned(ell, edges), row) for row in weights.T]) * usable
+        smooth = interpolated(weights.T, binned(ell, edges), self.lmax) * usable
         smooth = np.where(smooth.sum(axis=0) > 0.1, smooth, usable)
         if not usable[:, 2:].any(axis=0).all():
             raise InputError("sevem's templates cancel the CMB in the cleaned maps: use differences of channels")

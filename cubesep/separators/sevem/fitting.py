@@ -22,7 +22,7 @@ from cubesep.separators.sevem.solution import SEVEMSolution
 from cubesep.separators.sevem.templates import FieldOptions, Scheme
 from cubesep.sphere.healpix import npix_of
 from cubesep.sphere.resample import eroded, pixel_means
-from cubesep.sphere.windows import cosine_rise, cut_or_padded, gaussian_beam, ratio
+from cubesep.sphere.windows import cosine_rise, cut_or_padded, gaussian_beam, ratio, reciprocal
 
 _MODES_PER_BIN = (10_000, 2000)  # the CMB is far above the residuals in T, so chance correlations cost more
 
@@ -111,7 +111,7 @@ class Group:
 def _unfitted(scheme: Scheme, names: Sequence[str], deconvolution: Sequence[np.ndarray], at: np.ndarray) -> Cleaning:
     """A template has the beam that it is given, or else the widest among its channels' and the cleaned map's."""
     lmax, signs = at.shape[1] - 1, scheme.signs(names)
-    transfers = np.array([cut_or_padded(ratio(np.ones(1), window[0]), lmax) for window in deconvolution])
+    transfers = np.array([cut_or_padded(reciprocal(window[0]), lmax) for window in deconvolution])
     beams = []
     for template, sign in zip(scheme.templates, signs, strict=True):
         beam = transfers[sign != 0].min(axis=0)

@@ -33,7 +33,7 @@ from cubesep.separators.solution import Solution, channel_harmonics, full_maps, 
 from cubesep.sphere.alm import alm_size
 from cubesep.sphere.bins import bin_centres, bin_edges, bin_limits, interpolated
 from cubesep.sphere.detection import find_sources
-from cubesep.sphere.windows import ratio
+from cubesep.sphere.windows import reciprocal
 
 _MODES_PER_BIN = 800
 _MODES_PER_ROW = 8
@@ -180,7 +180,7 @@ class SMICA(Constrained):
 
     def _sources(self, group: _Group, cubes: Mapping[str, xr.Dataset]) -> list[Any]:
         """Each channel's harmonics of the sources that are bright in any of the CMB channels."""
-        transfers = [ratio(np.ones(1), window[0]) for window in group.deconvolution]
+        transfers = [reciprocal(window[0]) for window in group.deconvolution]
         searched = [list(cubes).index(name) for name in cmb_channels(cubes, 0)]
         found = [task(find_sources, group.alms[c], transfers[c], self.source_threshold, group.inside) for c in searched]
         angles = task(preparation.merged_positions, found, min((transfers[c] for c in searched), key=np.sum))

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.stats import chi2
+from scipy.special import chdtrc
 
 from cubesep.separators.gains import judged_gains
 from cubesep.separators.least_variance import least_variance, least_variance_of
@@ -58,7 +58,7 @@ def _rising_ranks(data: Data, rank: int | None, iterations: int, free_gains: tup
     model, models = replace(start, free_gains=free_gains), []
     for _ in range(rank or _largest_rank(data.channels)):
         models.append(model := fit(with_one_more_template(model), iterations))
-        if not rank and chi2.sf(model.mismatch.sum(), max(1, model.degrees_of_freedom.sum())) > _CHANCE:
+        if not rank and chdtrc(max(1, model.degrees_of_freedom.sum()), max(0, model.mismatch.sum())) > _CHANCE:
             break
     return models
 

@@ -32,8 +32,8 @@ _RADIAL_BYTES = 512 << 20  # CAMB's transfer functions, and the shapes at every 
 class FNL(FilteredAnalysis):
     """The KSW estimate of local, equilateral and orthogonal f_NL, from each of `fields`: by default all there are.
 
-    The radial nodes lose no more than `fisher_loss` of any shape's information. Turn `subtract_lensing` off for a
-    simulated sky that is not lensed.
+    The radial nodes lose no more than `fisher_loss` of any shape's information. The lensing bias is subtracted by
+    default, unless the map is of a simulated sky that was not lensed.
     """
 
     analysis: ClassVar[str] = "fnl"
@@ -43,7 +43,7 @@ class FNL(FilteredAnalysis):
 
     fields: Annotated[tuple[Fields, ...], Listed] | None = Field(None, min_length=1)
     fisher_loss: float = Field(0.01, ge=1e-4, le=0.2)
-    subtract_lensing: bool = True
+    subtract_lensing: bool | None = None
 
     def run(  # type: ignore[override]
         self, cmb: xr.Dataset, mc_cmb: xr.Dataset, mc_noise: xr.Dataset | None = None, *, mask: Any = None
@@ -68,7 +68,8 @@ class FNL(FilteredAnalysis):
             task(_linear_terms, whole_block(data[None]), shared, tally),
         )
         probes = [[task(probe, one, number) for number in range(PROBES)] for one in estimators]
-        found = task(_estimates, shared, probes, *observed, tally, whole_block(linear), self.subtract_lensing)
+        is_lensed = cmb.attrs.get("lensed", True) if self.subtract_lensing is None else self.subtract_lensing
+        found = task(_estimates, shared, probes, *observed, tally, whole_block(linear), is_lensed)
         coords = {"fields": labels(fields), "shape": labels(SHAPES), "realization": mc_cmb["realization"].values}
         result = xr.Dataset(coords=coords, attrs={"lmax": lmax})
         return result.assign(lazy_variables(found, result.sizes, **_VARIABLES))

@@ -23,6 +23,7 @@ from cubesep.sphere.masks import check_enough_sky
 from cubesep.sphere.resample import pixel_means
 from cubesep.stats.base import Analysis, paired_maps
 from cubesep.stats.gaps import Gaps
+from cubesep.stats.missing import check_observed
 from cubesep.stats.n_point.functions import EXTRA_MAPS, counting_maps, partial_sums, product_averages, weighted
 from cubesep.stats.n_point.lanes import LANES
 from cubesep.stats.n_point.sums import SUMS
@@ -141,8 +142,7 @@ def _pixel_weights(step: Downgrade, masks: np.ndarray, given: Sequence[np.ndarra
 
 def _prepared(maps: np.ndarray, step: Downgrade, weights: np.ndarray, *, dipole: bool) -> np.ndarray:
     prepared = weighted(step.maps(maps), weights, dipole)
-    if not np.isfinite(prepared).all():
-        raise InputError("n_point: a map has missing pixels on the unmasked sky; fill them, or mask them")
+    check_observed(prepared)
     return prepared
 
 

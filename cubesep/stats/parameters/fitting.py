@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from scipy.optimize import least_squares
-from scipy.stats import chi2
+from scipy.special import chdtrc
 
 from cubesep.stats.parameters.likelihood import Likelihood
 from cubesep.theory.expansion import LOWER, STEPS, UPPER, Expansion, camb_spectra, expand, expand_widely, on_nodes
@@ -91,7 +91,7 @@ def fit(
         "chain": reported,
         "minus_log_posterior": -posterior.log_density(chain),
         "chi2": least,
-        "pte": chi2.sf(least, free),
+        "pte": chdtrc(free, max(0, least)),
         "effective_samples": independent,
         "expansion_error": error,
         "prior_limited": (np.minimum(chain - _LOWER, _UPPER - chain).min(axis=0)[:-1] < 0.02 * spread).any(),

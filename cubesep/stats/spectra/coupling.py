@@ -8,7 +8,7 @@ import ducc0
 import numpy as np
 
 from cubesep.sphere.threads import share_of_cores
-from cubesep.sphere.windows import ratio
+from cubesep.sphere.windows import reciprocal
 from cubesep.stats.spectra.pseudo import MaskedSky, pairs_of_fields, spin_norm
 
 _SCALAR, _MIXED, _BOTH_SPIN_TWO = 0, 1, 4  # ducc0's codes for M⁰⁰; M⁰²; M⁺⁺ and M⁻⁻
@@ -40,8 +40,8 @@ class Coupling:
         scale = np.ones_like(transfer)
         if sky.pure:
             scale[2] = spin_norm(self.reach)
-        ell, per_dl = np.arange(self.reach + 1), ratio(np.ones(1), dl_per_cl(self.reach))
-        rows, columns = ratio(np.ones(1), scale[:, : self.lmax + 1]), scale * transfer * (ell >= 2)
+        ell, per_dl = np.arange(self.reach + 1), reciprocal(dl_per_cl(self.reach))
+        rows, columns = reciprocal(scale[:, : self.lmax + 1]), scale * transfer * (ell >= 2)
         self._terms = []
         for (seen, true), matrix in self._matrices(sky).items():
             (a, b), (c, d) = self.pairs[seen], self.pairs[true]

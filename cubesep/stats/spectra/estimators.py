@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cubesep.errors import InputError
-from cubesep.sphere.windows import ratio
+from cubesep.sphere.windows import ratio, reciprocal
 from cubesep.stats.spectra.coupling import Coupling, dl_per_cl
 
 _LEAST_PASSED = 0.01  # of a band's power, by the high-pass filter
@@ -119,7 +119,7 @@ def _unbiased(weights: np.ndarray, response: np.ndarray, used: np.ndarray) -> tu
     """The estimator (Wᵀ R)⁻¹ Wᵀ and the matrix Wᵀ R, from W and R (spectrum, ell, used band). Other bands are NaN."""
     flat = weights.reshape(-1, weights.shape[-1])
     normal = flat.T @ response.reshape(flat.shape)
-    scale = ratio(np.ones(1), np.sqrt(np.abs(np.diag(normal))))
+    scale = reciprocal(np.sqrt(np.abs(np.diag(normal))))
     balanced = normal * scale * scale[:, None]
     if not np.linalg.cond(balanced) < _WORST_CONDITION:
         raise InputError("spectra: the mask leaves too little sky to tell these bands apart; raise bin_width")

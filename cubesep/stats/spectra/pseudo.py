@@ -12,7 +12,7 @@ from cubesep.sphere.alm import filtered, power_spectrum
 from cubesep.sphere.healpix import analyse_masked, nside_of, occupied_rings, pixel_arcmin, rings, synthesize_gradient
 from cubesep.sphere.masks import apodized, check_enough_sky
 from cubesep.sphere.resample import pixel_means, resample
-from cubesep.sphere.windows import gaussian_beam, ratio
+from cubesep.sphere.windows import gaussian_beam, ratio, reciprocal
 from cubesep.stats.missing import check_observed
 
 SPECTRA = ("TT", "EE", "BB", "TE", "TB", "EB")
@@ -112,7 +112,7 @@ class MaskedSky:
         ell, norm = np.arange(self.lmax + 1.0), spin_norm(self.lmax)
         first = analyse_masked(np.array([a * q + b * u, a * u - b * q], np.float32), self.lmax, 1, self._rings[1])[1]
         second = analyse_masked(np.array([c * u - d * q], np.float32), self.lmax, 0, self._rings[1])[0]
-        return filtered(first, ratio(2 * np.sqrt(ell * (ell + 1)), norm)) + filtered(second, ratio(np.ones(1), norm))
+        return filtered(first, ratio(2 * np.sqrt(ell * (ell + 1)), norm)) + filtered(second, reciprocal(norm))
 
     def _weigh(self, values: np.ndarray, dipole: np.ndarray, out: np.ndarray) -> np.ndarray:
         ring = rings(nside_of(values.size))
