@@ -1,62 +1,72 @@
-"""Ensembles through the four methods to probabilities, on S3: `python -m benchmarks.campaign [NSIDE COUNT]`.
+"""Ensembles through the four methods to probabilities, on S3: `python -m benchmarks.campaign [NSIDE COUNT [N_POINT]]`.
 
 SeaweedFS's `weed` must be on PATH. A tenth of the count is run on one worker and on two, and then all of it on two.
+N_POINT is the Nside of the N-point functions.
 """
 
 import os
 import sys
-import tempfile
-import time
-from pathlib import Path
-
-from dask.distributed import Client
 
 import cubesep
+from benchmarks.runs import METHODS, measured, scratch_stores, write_recipe
+from benchmarks.speed import ONE_THREAD
 from cubesep.store.store import Store
 from cubesep.store.usage import stored_usage
-from deploy.stack import BUCKET, LOOPBACK, Stack
-from tests.processes import free_stack_port
-
-CLUSTER = {"threads_per_worker": 1, "host": LOOPBACK, "dashboard_address": f"{LOOPBACK}:0", "silence_logs": 50}
 
 
-def recipe(nside, realizations):
+def recipe(nside, realizations, n_point):
     simulate = {"nside": nside, "beam_scale": 512 / nside, "realizations": realizations, "splits": []}
-    methods = ["commander", "nilc", "sevem", "smica"]
-    return {"instrument": "planck2015", "simulate": simulate, "methods": methods, "analyses": ["one_point", "n_point"]}
+    analyses = {"one_point": {}, "n_point": {"nside": n_point}}
+    output = {"method_products": False}
+    return {
+        "instrument": "planck2015",
+        "simulate": simulate,
+        "methods": METHODS,
+        "output": output,
+        "analyses": analyses,
+    }
 
 
-def seconds_in_tasks(dask_scheduler):
-    metrics = dask_scheduler.cumulative_worker_metrics
-    return sum(value for key, value in metrics.items() if key[0] == "execute" and key[-1] == "seconds")
-
-
-def timed(nside, count, workers):
-    """The seconds after the fits, which no number of realizations changes."""
-    store, job = f"s3://{BUCKET}/{count}-{workers}", recipe(nside, count)
-    with Client(n_workers=workers, worker_dashboard_address=f"{LOOPBACK}:0", **CLUSTER) as client:
-        cubesep.run(job, store=store, sky_only=True, quiet=True)
-        started, before = time.perf_counter(), client.run_on_scheduler(seconds_in_tasks)
-        cubesep.run(job | {"report": False}, store=store, quiet=True)
-        seconds, busy = time.perf_counter() - started, client.run_on_scheduler(seconds_in_tasks) - before
+def timed(path, store, workers):
+    """The stages after the fits, which no number of realizations changes."""
+    cost = measured(path, "--store", store, "--workers", workers)
     stages = stored_usage(Store(store).objects)[-1].stages
+    seconds, in_tasks, client, working = (
+        sum(getattr(stage, f"{name}_seconds") for stage in stages)
+        for name in ("wall", "task", "client_cpu", "worker_cpu")
+    )
     print(
-        f"{count:6} realizations, {workers} worker{'s' if workers > 1 else ' '} {seconds:7.1f} s   "
-        f"{1 - busy / (workers * seconds):.0%} outside tasks   "
-        f"{max(stage.peak_worker_bytes for stage in stages) >> 20} MiB a worker   "
-        + ", ".join(f"{stage.stage} {stage.wall_seconds:.0f} s" for stage in stages),
+        f"{path.stem:>6} on {workers}: {seconds:6.1f} s "
+        f"({', '.join(f'{stage.stage} {stage.wall_seconds:.0f}' for stage in stages)}; {cost.seconds:.0f} in all), "
+        f"{1 - in_tasks / seconds:.1%} outside tasks, {client / (client + working):.1%} of the CPU in the scheduler "
+        f"and client, {cost.worker >> 20} MiB a worker, {cost.client >> 20} MiB the client",
         flush=True,
     )
     return seconds
 
 
-def main(nside=128, count=1000):
-    with tempfile.TemporaryDirectory() as folder, Stack(Path(folder), free_stack_port()) as stack:
-        os.environ.update(stack.s3_settings)
-        stack.start_s3()
-        one, two, whole = (timed(nside, *case) for case in ((count // 10, 1), (count // 10, 2), (count, 2)))
-    print(f"Two workers: {one / two:.2f} times as fast. Ten times the realizations: {whole / two:.1f} times as long.")
+def main(nside=128, count=1000, n_point=None):
+    with scratch_stores() as (folder, bucket):
+        seconds = []
+        for realizations, workers in ((count // 10, 1), (count // 10, 2), (count, 2)):
+            job = recipe(nside, realizations, n_point or nside // 4) | {"report": False}
+            path, store = write_recipe(folder / f"{realizations}.yaml", job), f"{bucket}/{realizations}-{workers}"
+            measured(path, "--store", store, "--sky-only")
+            seconds.append(timed(path, store, workers))
+        one, two, whole = seconds
+        print(
+            f"Two workers: {one / two:.2f} times as fast. Ten times the realizations: {whole / two:.1f} times as long."
+        )
+        for method in METHODS:
+            tail, pte = (
+                cubesep.open_catalog(store)[f"{analysis}_{method}"].read()[name].values
+                for analysis, name in (("one_point", "lower_tail"), ("n_point", "pte"))
+            )
+            print(
+                f"{method}: lower tails from {tail.min():.3f} to {tail.max():.3f}; lowest N-point PTE {pte.min():.3f}"
+            )
 
 
 if __name__ == "__main__":
+    os.environ.update(ONE_THREAD)
     main(*map(int, sys.argv[1:]))

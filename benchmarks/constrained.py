@@ -3,7 +3,7 @@
 import os
 import sys
 
-from benchmarks.speed import ONE_THREAD, best_of
+from benchmarks.speed import ONE_THREAD, cpu_seconds
 
 ILC_BIAS = 0.001
 OURS, BROOMS = ["tsz", {"law": "dust", "index": 1.54, "temperature": 20}], ["tsz", "0d"]
@@ -40,7 +40,7 @@ def main(nside):
         sky = case.sky()
         return method.fit(sky).apply(sky).compute()
 
-    seconds, cmb = best_of(3, fit_and_apply)
+    seconds, cmb = cpu_seconds(fit_and_apply, 3)
     ours = case.without_pixel_window(cmb)
     print(f"Nine channels, Nside {nside}, peaks {peaks}, thermal SZ and dust nulled, one thread")
     print(f"cubesep            {seconds:6.2f} s   residual {case.residual(ours, slice(1)):.2f} µK")

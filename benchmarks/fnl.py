@@ -1,11 +1,10 @@
 """f_NL on one thread, beside its bare transforms; its memory; and Planck's errors: `python -m benchmarks.fnl`."""
 
 import os
-import time
 import tracemalloc
 
 from benchmarks.lensing import cut_sky, planck_channel
-from benchmarks.speed import ONE_THREAD
+from benchmarks.speed import ONE_THREAD, cpu_seconds
 
 NSIDE, LMAX, PLANCK_LMAX, PLANCK_F_SKY = 512, 1000, 2000, 0.776
 
@@ -26,12 +25,6 @@ def planck_estimator(fields, lmax, loss=0.01):
 def planck_forecast(fields):
     ksw = planck_estimator(fields, PLANCK_LMAX)
     return (PLANCK_F_SKY * ksw.fisher) ** -0.5, ksw
-
-
-def cpu_seconds(work):
-    started = time.process_time()
-    result = work()
-    return time.process_time() - started, result
 
 
 def peak_mib(work):

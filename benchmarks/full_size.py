@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import cubesep
-from benchmarks.runs import measured, write_recipe
+from benchmarks.runs import METHODS, measured, write_recipe
 
 
 def simulated(folder, nside):
@@ -23,7 +23,7 @@ def analysis(nside):
     return {
         "store": "maps",
         "source": "sky",
-        "methods": ["commander", "nilc", "sevem", "smica"],
+        "methods": METHODS,
         "lmax": 4000 // scale,
         "output": output,
         "analyses": {

@@ -3,7 +3,7 @@
 import os
 import sys
 
-from benchmarks.speed import ONE_THREAD, best_of
+from benchmarks.speed import ONE_THREAD, cpu_seconds
 
 NSIDE = 1024
 
@@ -28,11 +28,11 @@ def cut_sky(nside, f_sky, holes, radius_arcmin):
     import numpy as np
 
     from cubesep.sphere.healpix import pixel_angles
-    from cubesep.sphere.masks import without_discs
+    from cubesep.sphere.points import outside_discs
 
     u, v = np.random.default_rng(0).random((2, holes))
     centres, radii = np.column_stack([np.arccos(2 * u - 1), 2 * np.pi * v]), np.full(holes, radius_arcmin / 3437.75)
-    return without_discs(np.abs(np.cos(pixel_angles(nside)[0])) > 1 - f_sky, centres, radii)
+    return (np.abs(np.cos(pixel_angles(nside)[0])) > 1 - f_sky) & outside_discs(centres, radii, nside)
 
 
 def main(realizations, figure=None):
@@ -45,7 +45,7 @@ def main(realizations, figure=None):
     sky = cubesep.Simulation(cmb="lensed", **options).sky([channel])["cmb"].to_dataset().compute()
     null = [cubesep.Simulation(**options).monte_carlo(kind, [channel])["cmb"].to_dataset() for kind in ("cmb", "noise")]
     analysis, mask = cubesep.LensingB(), cut_sky(NSIDE, 0.65, 1000, 10)
-    seconds, result = best_of(1, lambda: analysis.run(sky, *null, mask=mask).compute())
+    seconds, result = cpu_seconds(lambda: analysis.run(sky, *null, mask=mask).compute())
     print(f"Nside {NSIDE}, lmax {result.attrs['lmax']}, sky fraction {result['f_sky']:.2f}: {analysis.summary(result)}")
     print(f"{result['amplitude'] / result['sigma']:.1f} σ; the Fisher error is {result['fisher_sigma']:.3f}")
     print(f"{realizations} unlensed skies average {result['ensemble'].mean():.3f}; {seconds:.0f} s on one thread")

@@ -2,20 +2,10 @@
 
 import os
 import sys
-import time
 
-from benchmarks.speed import ONE_THREAD
+from benchmarks.speed import ONE_THREAD, cpu_seconds
 
 REALIZATIONS = 4
-
-
-def cpu_seconds(work, repeats=1):
-    times = []
-    for _ in range(repeats):
-        started = time.process_time()
-        result = work()
-        times.append(time.process_time() - started)
-    return min(times), result
 
 
 def pixel_fit():

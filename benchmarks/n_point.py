@@ -3,7 +3,7 @@
 import os
 import resource
 
-from benchmarks.speed import ONE_THREAD, best_of
+from benchmarks.speed import ONE_THREAD, cpu_seconds
 
 NSIDE, BINS, REALIZATIONS, SKY_FRACTION = 64, 60, 256, 0.78
 
@@ -61,10 +61,10 @@ def main():
     dask.config.set(scheduler="synchronous")
     cubes = skies(REALIZATIONS)
     NPoint(nside=4).run(*cubes).compute()  # compiles the kernels
-    pairs, result = best_of(1, lambda: NPoint(shapes="two_point", remove_dipole=False).run(*cubes).compute())
-    suite, _ = best_of(1, lambda: NPoint().run(*cubes).compute())
+    pairs, result = cpu_seconds(lambda: NPoint(shapes="two_point", remove_dipole=False).run(*cubes).compute())
+    suite, _ = cpu_seconds(lambda: NPoint().run(*cubes).compute())
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    peer, found = best_of(1, lambda: treecorr_two_point(cubes[0]["maps"].values[0], cubes[0]["mask"].values[0], BINS))
+    peer, found = cpu_seconds(lambda: treecorr_two_point(cubes[0]["maps"].values[0], cubes[0]["mask"].values[0], BINS))
     result = result.sel(function=[f"two_point_{name}" for name in found])
     apart = np.abs(result["value"] - np.array(list(found.values()))) / result["ensemble"].std("realization")
     print(f"Nside {NSIDE}, {BINS} bins, {REALIZATIONS} realizations, one thread; seconds per realization")

@@ -3,13 +3,13 @@
 import os
 import sys
 import tempfile
+import uuid
 from pathlib import Path
 
-from benchmarks.method_speed import bare_transforms, cpu_seconds
-from benchmarks.speed import ONE_THREAD
+from benchmarks.method_speed import bare_transforms
+from benchmarks.speed import ONE_THREAD, cpu_seconds
 
-METHODS = ("commander", "nilc", "sevem", "smica")
-FIRST, MORE = 1, 3
+COUNT = 4
 
 
 def main(nside):
@@ -17,26 +17,23 @@ def main(nside):
     import numpy as np
 
     import cubesep
+    from benchmarks.runs import METHODS, one_thread_client
     from cubesep.sphere.healpix import analyse
     from cubesep.store.store import Store
     from cubesep.store.usage import stored_usage
 
-    def with_realizations(count):
-        simulate = {"nside": nside, "beam_scale": 512 / nside, "splits": [], "seed": 203}
-        recipe = {"instrument": "planck2015", "simulate": simulate | {"realizations": count, "store_ensembles": True}}
+    def run(numbers):
+        """A simulated ensemble would be drawn again, so this one comes from another store."""
         output = {"fwhm_arcmin": 15 * 512 / nside, "method_products": False}
-        cubesep.run(
-            recipe | {"methods": METHODS, "lmax": 2 * nside, "output": output, "report": False},
-            store=folder,
-            quiet=True,
-        )
+        recipe = {"source": f"{folder}/in", "methods": METHODS, "lmax": 2 * nside, "output": output, "report": False}
+        cubesep.run(recipe, store=f"{folder}/out", realizations=numbers, quiet=True)
 
     def bare_bytes():
         for number, values in enumerate([*maps.values(), *[maps["143"]] * len(METHODS)]):
             if number < len(maps):
-                np.fromfile(Path(folder, f"in{number}"), np.float32)
+                np.fromfile(Path(folder, f"{number}.in"), np.float32)
             else:
-                values.tofile(Path(folder, f"out{number}"))
+                values.tofile(Path(folder, f"{uuid.uuid4()}.out"))
 
     def floor():
         """SEVEM fills the channels' holes before it transforms them. The others share one transform."""
@@ -48,18 +45,23 @@ def main(nside):
             bare_transforms(solution, solution.dataset.attrs["method"] == "sevem" and maps)
         bare_bytes()
 
+    simulate = {"nside": nside, "beam_scale": 512 / nside, "splits": [], "seed": 203, "realizations": 1 + COUNT}
     with tempfile.TemporaryDirectory() as folder:
-        with_realizations(FIRST)
-        with_realizations(FIRST + MORE)
-        [stage] = [one for one in stored_usage(Store(folder).objects)[-1].stages if one.stage == "propagate"]
-        catalog = cubesep.open_catalog(folder)
+        with one_thread_client():
+            cubesep.run(
+                {"instrument": "planck2015", "simulate": simulate, "report": False}, store=f"{folder}/in", quiet=True
+            )
+            run("0:1")  # the fits, and the loading of libraries
+            run("1:")
+        [stage] = stored_usage(Store(f"{folder}/out").objects)[-1].stages
+        catalog = cubesep.open_catalog(f"{folder}/out")
         maps = {name: cube["maps"].values[0] for name, cube in catalog.sky().children.items()}
         solutions = [catalog.solution(method) for method in METHODS]
         for number, values in enumerate(maps.values()):
-            values.tofile(Path(folder, f"in{number}"))
+            values.tofile(Path(folder, f"{number}.in"))
         least = cpu_seconds(floor, 2)[0]
     healpy = cpu_seconds(lambda: [hp.map2alm(values.squeeze()) for values in maps.values()])[0]
-    ours = (stage.worker_cpu_seconds + stage.client_cpu_seconds) / (2 * MORE)  # a set of CMB maps, and one of noise
+    ours = (stage.worker_cpu_seconds + stage.client_cpu_seconds) / (2 * COUNT)  # a set of CMB maps, and one of noise
     print(f"Nine channels, T and P, Nside {nside}, in CPU seconds for one set of maps")
     print(f"cubesep {ours:.1f}; its transforms and bytes {least:.1f}; healpy's default map2alm {healpy:.1f}")
     print(f"That is {ours / least:.2f} of its floor, and {ours / healpy:.2f} of healpy's")

@@ -1,14 +1,23 @@
 """The time and memory of `cubesep run`, as a process of its own (Linux)."""
 
 import contextlib
+import logging
+import os
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 import yaml
+from dask.distributed import Client
+
+from deploy.stack import BUCKET, LOOPBACK, Stack
+from tests.processes import free_stack_port
+
+METHODS = ["commander", "nilc", "sevem", "smica"]
 
 
 class Cost(NamedTuple):
@@ -16,6 +25,20 @@ class Cost(NamedTuple):
     client: int  # peaks of resident bytes
     worker: int
     together: int
+
+
+@contextlib.contextmanager
+def scratch_stores():
+    """A folder, and a bucket of a SeaweedFS that lasts as long. Its `weed` must be on PATH."""
+    with tempfile.TemporaryDirectory() as folder, Stack(Path(folder, "stack"), free_stack_port()) as stack:
+        os.environ.update(stack.s3_settings)
+        stack.start_s3()
+        yield Path(folder), f"s3://{BUCKET}"
+
+
+def one_thread_client(**options):
+    ports = dict.fromkeys(["dashboard_address", "worker_dashboard_address"], f"{LOOPBACK}:0")
+    return Client(n_workers=1, threads_per_worker=1, host=LOOPBACK, silence_logs=logging.CRITICAL, **ports, **options)
 
 
 def write_recipe(path, recipe):
@@ -38,6 +61,6 @@ def measured(path, *options, quiet=True):
             children = client.children()
             own, worker = peak_bytes(client), max([worker, *map(peak_bytes, children)])
             together = max(together, sum(one.memory_info().rss for one in (client, *children)))
-        time.sleep(0.1)
+        time.sleep(0.25)
     assert client.returncode == 0
     return Cost(time.perf_counter() - started, own, worker, together)

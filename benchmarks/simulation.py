@@ -3,7 +3,7 @@
 import os
 import sys
 
-from benchmarks.speed import ONE_THREAD, best_of
+from benchmarks.speed import ONE_THREAD, cpu_seconds
 
 
 def main(nside):
@@ -30,9 +30,9 @@ def main(nside):
     spectra, pattern = cubesep.Cosmology().spectra(lmax).lensed, scan_pattern(nside, "galactic")
     transfers = [channel.transfer(nside, lmax) for channel in channels]
     gaussian, lensed, peer = (
-        best_of(2, work)[0] for work in (lambda: ours("gaussian"), lambda: ours("lensed"), theirs)
+        cpu_seconds(work, 2)[0] for work in (lambda: ours("gaussian"), lambda: ours("lensed"), theirs)
     )
-    sky, _ = best_of(1, lambda: cubesep.Simulation(nside=nside).sky("planck2015").compute())
+    sky, _ = cpu_seconds(lambda: cubesep.Simulation(nside=nside).sky("planck2015").compute())
     print(f"Nine channels, I, Q, U, Nside {nside}, lmax {lmax}, one thread")
     print(f"cubesep, Gaussian CMB and noise {gaussian:6.2f} s")
     print(f"healpy and numpy                {peer:6.2f} s   {peer / gaussian:.1f} times as long")

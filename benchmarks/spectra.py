@@ -4,10 +4,9 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
-from benchmarks.speed import ONE_THREAD
+from benchmarks.speed import ONE_THREAD, cpu_seconds
 
 FURTHER_MAPS = 16
 
@@ -21,7 +20,8 @@ def masked_sky(nside, seed=3):
     from cubesep.sky.cmb import draw_gaussian
     from cubesep.sphere.alm import filtered
     from cubesep.sphere.healpix import synthesize
-    from cubesep.sphere.masks import apodized, without_discs
+    from cubesep.sphere.masks import apodized
+    from cubesep.sphere.points import outside_discs
     from cubesep.sphere.windows import gaussian_transfer
 
     rng, fwhm, lmax = np.random.default_rng(seed), 5120 / nside, 2 * nside
@@ -30,7 +30,7 @@ def masked_sky(nside, seed=3):
     maps += rng.normal(size=maps.shape) * np.array([[30], [50], [50]]) / hp.nside2resol(nside, arcmin=True)
     z = hp.pix2vec(nside, np.arange(maps.shape[1]))[2]
     holes = np.column_stack([np.arccos(rng.uniform(-1, 1, nside // 4)), rng.uniform(0, 2 * np.pi, nside // 4)])
-    masks = [without_discs(np.abs(z) > cut, holes, np.full(len(holes), 4 / nside)) for cut in (0.2, 0.25)]
+    masks = [(np.abs(z) > cut) & outside_discs(holes, np.full(len(holes), 4 / nside), nside) for cut in (0.2, 0.25)]
     return cubesep.cmb_from_arrays(maps, fwhm), np.array([apodized(mask, 6 * fwhm) for mask in masks])
 
 
@@ -45,12 +45,6 @@ def namaster(python, cmb, weights, result):
         np.savez(files[0], weights=weights, edges=edges, **given)
         subprocess.run([python, Path(__file__).with_name("namaster_peer.py"), *files], check=True)
         return dict(np.load(files[1]))
-
-
-def cpu_seconds(work):
-    started = time.process_time()
-    result = work()
-    return time.process_time() - started, result
 
 
 def main(python, nside=512):

@@ -8,9 +8,10 @@ import time
 ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "DUCC0_NUM_THREADS"], "1")
 
 
-def best_of(count, work):
+def cpu_seconds(work, repeats=1):
+    """The least of some tries, and the result."""
     times = []
-    for _ in range(count):
+    for _ in range(repeats):
         started = time.process_time()
         result = work()
         times.append(time.process_time() - started)
@@ -32,12 +33,12 @@ def main(nside):
         solution = case.nilc().fit(sky)
         return solution, solution.apply(sky).compute()
 
-    first, _ = best_of(1, fit_and_apply)
-    ours, (solution, cmb) = best_of(3, fit_and_apply)
+    first, _ = cpu_seconds(fit_and_apply)
+    ours, (solution, cmb) = cpu_seconds(fit_and_apply, 3)
     fresh = type(solution)(solution.dataset)  # without the cleaned sky that a fit keeps
-    other, _ = best_of(3, lambda: fresh.apply(case.sky()).compute())
+    other, _ = cpu_seconds(lambda: fresh.apply(case.sky()).compute(), 3)
     maps = np.array(list(case.maps.values()))
-    floor, _ = best_of(3, lambda: synthesize(analyse(maps, case.lmax)[0], nside))
+    floor, _ = cpu_seconds(lambda: synthesize(analyse(maps, case.lmax)[0], nside), 3)
     residual = case.residual(case.without_pixel_window(cmb), slice(1))
     print(f"Nine channels, Nside {nside}, lmax {case.lmax}, one thread")
     print(f"cubesep, fit and apply       {ours:6.2f} s   residual {residual:.2f} µK   (first call {first:.2f} s)")
