@@ -4,12 +4,17 @@ SeaweedFS's `weed` must be on PATH. A tenth of the count is run on one worker an
 N_POINT is the Nside of the N-point functions.
 """
 
+import multiprocessing
 import os
 import sys
+import time
+
+import numpy as np
 
 import cubesep
 from benchmarks.runs import METHODS, measured, scratch_stores, write_recipe
 from benchmarks.speed import ONE_THREAD
+from cubesep.sphere.healpix import analyse
 from cubesep.store.store import Store
 from cubesep.store.usage import stored_usage
 
@@ -45,6 +50,20 @@ def timed(path, store, workers):
     return seconds
 
 
+def transforms(nside):
+    maps, started = np.ones((3, 12 * nside**2), np.float32), time.perf_counter()
+    for _ in range(8_000_000 // nside**2):
+        analyse(maps, 2 * nside)
+    return time.perf_counter() - started
+
+
+def gain_of_two_cores(nside):
+    """What the machine itself gains by two processes that share nothing."""
+    with multiprocessing.get_context("spawn").Pool(2) as pool:
+        pool.map(transforms, [nside] * 2)  # loads the libraries
+        return 2 * pool.apply(transforms, [nside]) / max(pool.map(transforms, [nside] * 2))
+
+
 def main(nside=128, count=1000, n_point=None):
     with scratch_stores() as (folder, bucket):
         seconds = []
@@ -54,9 +73,8 @@ def main(nside=128, count=1000, n_point=None):
             measured(path, "--store", store, "--sky-only")
             seconds.append(timed(path, store, workers))
         one, two, whole = seconds
-        print(
-            f"Two workers: {one / two:.2f} times as fast. Ten times the realizations: {whole / two:.1f} times as long."
-        )
+        print(f"Two workers: {one / two:.2f} times as fast; bare transforms: {gain_of_two_cores(nside):.2f}")
+        print(f"Ten times the realizations: {whole / two:.1f} times as long")
         for method in METHODS:
             tail, pte = (
                 cubesep.open_catalog(store)[f"{analysis}_{method}"].read()[name].values

@@ -117,6 +117,25 @@ def ensembles_and_products(nside):
     ]
 
 
+def with_splits(nside):
+    def halves(cat):
+        sky = simulation(nside).model_copy(update={"splits": ("hm",)}).sky("planck2015")
+        return cubesep.halves(cubesep.NILC().fit(sky).apply(sky))
+
+    simulate = simulation(nside).model_dump(mode="json", exclude_unset=True) | {"splits": ["hm"]}
+    recipe = {"simulate": simulate, "methods": ["nilc"]}
+    drawn = recipe | {"simulate": simulate | {"realizations": 3}, "analyses": ["mismatch"]}
+
+    def mismatch(cat):
+        ensembles = (cat.solution("nilc").apply(cat.monte_carlo(kind)) for kind in ("cmb", "noise"))
+        return cubesep.Mismatch().run(cat["cmb_nilc"].read(), *ensembles)
+
+    return [
+        Feature("simulate, NILC and halves", recipe, halves),
+        Feature("3 realizations and mismatch", drawn, mismatch),
+    ]
+
+
 def comparisons():
     return [
         Feature(
@@ -155,7 +174,6 @@ def analyses(nside, namaster_python):
         lambda cat: cubesep.Parameters(**only_tt).run(cat["spectra_nilc"].read()),
     )
     return [
-        analysis(cubesep.Mismatch),
         analysis(cubesep.OnePoint),
         analysis(cubesep.NPoint, ("TreeCorr", treecorr), "two-point", nside=coarse, shapes=["two_point"]),
         analysis(cubesep.NPoint, nside=coarse),
@@ -172,11 +190,11 @@ def skies(nside, folder):
     """The first makes the sky that all the others take. The second, which reads FITS files, has a store of its own."""
     files = {name: folder / f"sky_{name}.fits" for name in cubesep.preset("planck2015")}
     for name, cube in simulation(nside).sky("planck2015").compute().children.items():
-        hp.write_map(files[name], cube["maps"].values[0].squeeze(), column_units="uK_CMB", overwrite=True)
+        hp.write_map(files[name], cube["maps"].values[0].squeeze(), column_units="uK_CMB", dtype=np.float32)
     recipe = {"instrument": "planck2015", "maps": str(folder / "sky_{channel}.fits"), "report": False}
 
     def ingest(cat):
-        with one_thread_client(processes=False):
+        with one_thread_client(processes=False, protocol="tcp://"):
             cubesep.run(recipe, store=f"{cat.url}-{uuid.uuid4().hex}", quiet=True)
 
     def read(_):
@@ -192,7 +210,9 @@ def commands(folder):
 
     def write(cat):
         maps = _skies(cat)[0]
-        return lambda: hp.write_map(folder / "healpy.fits", hp.reorder(maps, r2n=True), nest=True, overwrite=True)
+        return lambda: hp.write_map(
+            folder / "healpy.fits", hp.reorder(maps, r2n=True), nest=True, dtype=np.float32, overwrite=True
+        )
 
     file = folder / "command.fits"
     return [
@@ -214,7 +234,7 @@ def in_order(nside, folder, namaster_python):
     simulated, ingest = skies(nside, folder)
     for context, features in (
         ({}, [ingest]),
-        (sky, [simulated, *separations(nside)]),
+        (sky, [*with_splits(nside), simulated, *separations(nside)]),
         (four, [*comparisons(), report]),
         (drawn, [*ensembles_and_products(nside), *analyses(nside, namaster_python)]),
     ):

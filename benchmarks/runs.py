@@ -14,6 +14,7 @@ import psutil
 import yaml
 from dask.distributed import Client
 
+from cubesep.store.store import Store
 from deploy.stack import BUCKET, LOOPBACK, Stack
 from tests.processes import free_stack_port
 
@@ -33,6 +34,9 @@ def scratch_stores():
     with tempfile.TemporaryDirectory() as folder, Stack(Path(folder, "stack"), free_stack_port()) as stack:
         os.environ.update(stack.s3_settings)
         stack.start_s3()
+        Store(f"s3://{BUCKET}/first", must_exist=False).objects.put_all(
+            {"byte": b"0"}
+        )  # SeaweedFS takes seconds to make its volumes
         yield Path(folder), f"s3://{BUCKET}"
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import logging
 from typing import Any
 
@@ -26,3 +28,6 @@ class _Commands(click.Group):
 def main() -> None:
     """CMB component separation on Zarr cubes and Dask clusters."""
     logging.disable(logging.ERROR)  # libraries log the same faults that end a command with one line
+    # Imports and graphs make many objects and little garbage, and looking for it takes a fifth of a short run.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import os
 import signal
@@ -52,6 +53,7 @@ def cluster_for(hungriest: Product | None, scheduler: str | None, workers: int |
         with _local_cluster(hungriest, workers) as cluster, Client(cluster, set_as_default=False) as client:
             client.run(_ignore_interrupts)
             yield client
+            client.run(gc.freeze, on_error="ignore")  # or each worker collects all its objects before it ends
 
 
 @contextmanager
@@ -134,7 +136,6 @@ def _local_cluster(hungriest: Product, workers: int | None) -> Iterator[LocalClu
             memory_limit=MEMORY_LIMIT // workers,
             host=_LOOPBACK,
             dashboard_address=f"{_LOOPBACK}:0",
-            worker_dashboard_address=f"{_LOOPBACK}:0",
             silence_logs=logging.CRITICAL,
         ) as cluster,
     ):
