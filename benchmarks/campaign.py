@@ -40,13 +40,12 @@ def timed(path, store, workers):
         sum(getattr(stage, f"{name}_seconds") for stage in stages)
         for name in ("wall", "task", "client_cpu", "worker_cpu")
     )
+    each = [f"{one.stage} {one.wall_seconds:.0f} s at {one.peak_worker_bytes >> 20} MiB" for one in stages]
+    print(f"{path.stem} on {workers}: {seconds:.1f} s ({', '.join(each)}); the whole command {cost.seconds:.0f} s")
     print(
-        f"{path.stem:>6} on {workers}: {seconds:6.1f} s "
-        f"({', '.join(f'{stage.stage} {stage.wall_seconds:.0f}' for stage in stages)}; {cost.seconds:.0f} in all), "
-        f"{1 - in_tasks / seconds:.1%} outside tasks, {client / (client + working):.1%} of the CPU in the scheduler "
-        f"and client, {cost.worker >> 20} MiB a worker, {cost.client >> 20} MiB the client",
-        flush=True,
+        f"  {1 - in_tasks / seconds:.1%} outside tasks; scheduler and client {client / (client + working):.1%} of CPU"
     )
+    print(f"  peaks: a worker {cost.worker >> 20} MiB, the client {cost.client >> 20} MiB", flush=True)
     return seconds
 
 

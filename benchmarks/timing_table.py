@@ -50,6 +50,7 @@ def wall_seconds(work):
 
 def row(feature, stores, folder, seconds_per_byte):
     import dask
+    import xarray as xr
 
     import cubesep
     from benchmarks.runs import write_recipe
@@ -62,9 +63,12 @@ def row(feature, stores, folder, seconds_per_byte):
         done = subprocess.run(line, capture_output=True, text=True, check=False)
         assert done.returncode == 0, done.stderr
 
+    def computed(result):
+        return result.compute() if isinstance(result, xr.DataTree) else dask.compute(result)
+
     def python(store):
         with floor_of_work(seconds_per_byte) as parts:
-            seconds = wall_seconds(lambda: dask.compute(feature.python(cubesep.open_catalog(store))))
+            seconds = wall_seconds(lambda: computed(feature.python(cubesep.open_catalog(store))))
         return seconds, sum(parts)
 
     cells = [f"{wall_seconds(lambda store=store: command(store)):.1f}" for store in stores]

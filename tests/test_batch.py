@@ -153,7 +153,9 @@ def test_the_meter_sees_what_a_stage_used_and_not_what_came_before(client):
         return meter.usage("stage", [], 0, 0)
 
     large, small = measured(0.5, 300 << 20), measured(0, 0)
+    threads = sum(client.nthreads().values())
     assert large.worker_cpu_seconds >= 0.5 > small.worker_cpu_seconds
+    assert large.wall_seconds >= large.task_seconds * threads >= 1.5 > small.task_seconds * threads
     assert large.peak_worker_bytes - small.peak_worker_bytes > 250 << 20
 
 

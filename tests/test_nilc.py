@@ -390,3 +390,11 @@ def test_figures_show_every_field_and_channel(sky, solution):
     assert line.get_label() == "143"
     np.testing.assert_allclose(line.get_ydata(), solution["mean_weight"].sel(field="E", channel="143"))
     assert [axes.get_xlabel() for axes in maps.axes[3:]] == ["I, µK", "Q, µK", "U, µK"]
+
+
+def test_a_sky_from_arrays_is_changed_neither_by_those_arrays_nor_by_its_computed_maps():
+    given = np.arange(48, dtype=np.float32)
+    sky = cubesep.sky_from_arrays({"V": given}, "wmap9")
+    given += 1
+    sky["V"]["maps"].compute().values[...] = 0
+    np.testing.assert_array_equal(sky["V"]["maps"][0, 0], np.arange(48))

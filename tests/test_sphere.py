@@ -1,3 +1,9 @@
+import os
+import platform
+import subprocess
+import sys
+
+import dask.distributed
 import healpy as hp
 import numpy as np
 import pytest
@@ -137,3 +143,20 @@ def test_a_fine_mask_is_apodized_as_if_every_pixel_were_searched(monkeypatch):
     expected = masks.apodized(mask, 200)
     monkeypatch.setattr(masks, "_SEARCH_NSIDE", 16)
     np.testing.assert_array_equal(masks.apodized(mask, 200), expected)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the threshold is glibc's")
+def test_a_dask_worker_reuses_freed_memory_unless_its_user_chose_otherwise():
+    def page_faults(threshold):
+        script = """
+import resource, numpy, cubesep.sphere.threads
+before = resource.getrusage(0).ru_minflt
+for _ in range(100):
+    numpy.ones(1 << 20, "u1")
+print(resource.getrusage(0).ru_minflt - before)
+"""
+        settings = os.environ | {"MALLOC_TRIM_THRESHOLD_": str(threshold)}
+        return int(subprocess.check_output([sys.executable, "-c", script], env=settings))
+
+    dasks = dask.config.get("distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_")
+    assert 10 * page_faults(dasks) < page_faults(0)

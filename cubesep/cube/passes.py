@@ -68,9 +68,10 @@ class _SelfContained(Layer):
         graph = cull(convert_legacy_graph(dict(layers)), outputs)  # culling by layers can leave unneeded tasks
         users = Counter(dependency for node in graph.values() for dependency in node.dependencies)
         for output in outputs:
-            private = [graph.pop(output)]
+            private, inside = [graph.pop(output)], Counter[Any]()
             for node in private:
-                private += [graph.pop(key) for key in node.dependencies if users[key] == 1 and key in graph]
+                inside.update(node.dependencies)
+                private += [graph.pop(key) for key in node.dependencies if inside[key] == users[key] and key in graph]
             key = (self.name, *output[1:])
             graph[key] = GraphNode.fuse(*private, Alias(key, output), key=key)
         return graph

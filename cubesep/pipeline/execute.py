@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import itertools
 import uuid
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import dask.array as da
+import numpy as np
 from dask.distributed import Client, as_completed, futures_of
 
+from cubesep.cube.passes import self_contained
 from cubesep.pipeline.meter import Meter, stage_line
 from cubesep.pipeline.plan import Plan
 from cubesep.pipeline.product import Product
@@ -19,6 +21,7 @@ from cubesep.store.records import Provenance, digest, software
 from cubesep.store.usage import StageUsage
 from cubesep.store.writing import Writer
 
+_BATCHES_PER_THREAD = 2
 _LARGEST_PART = 1000  # realizations: a longer campaign keeps its finished thousands, whatever is asked for next
 
 
@@ -66,14 +69,14 @@ def _run_stage(plan: Plan, stage: str, jobs: Sequence[_Job], client: Client, rep
     Give the number of blocks written.
     """
     intact = client.compute([job.writer.start() for job in jobs], sync=True)
-    writes: list[tuple[_Job, da.Array]] = [
-        (job, flags) for job, found in zip(jobs, intact, strict=True) for flags in job.writer.writes(found)
-    ]
-    running = client.persist([flags for _, flags in writes]) if writes else []
-    owners = {future: job for (job, _), flags in zip(writes, running, strict=True) for future in futures_of(flags)}
-    waiting = Counter(owners.values())
+    writes = [(job, flags) for job, found in zip(jobs, intact, strict=True) for flags in job.writer.writes(found)]
+    groups = _together(writes, sum(client.nthreads().values()))
+    running = client.persist([flags for _, flags in groups]) if groups else []
+    owners = {future: own for (own, _), flags in zip(groups, running, strict=True) for future in futures_of(flags)}
+    waiting = Counter(job for own in owners.values() for job in own)
+    blocks = waiting.total()
     try:
-        with reporter.stage(stage, len(owners), meter.read) as advance:
+        with reporter.stage(stage, blocks, meter.read) as advance:
             for job in jobs:
                 if not waiting[job]:
                     _finish(plan, job)
@@ -81,14 +84,37 @@ def _run_stage(plan: Plan, stage: str, jobs: Sequence[_Job], client: Client, rep
                 for future in batch:
                     if future.status != "finished":
                         future.result()
-                    waiting[owners[future]] -= 1
-                    if not waiting[owners[future]]:
-                        _finish(plan, owners[future])
-                advance(len(batch))
+                    for job in owners[future]:
+                        waiting[job] -= 1
+                        if not waiting[job]:
+                            _finish(plan, job)
+                advance(sum(len(owners[future]) for future in batch))
     finally:
         for future in owners:
             future.release()
-    return len(owners)
+    return blocks
+
+
+def _together(writes: Sequence[tuple[_Job, da.Array]], threads: int) -> list[tuple[list[_Job], da.Array]]:
+    """One task for all the ensembles' blocks of a batch, if there are batches enough for every thread.
+
+    Dask would finish one method's ensemble first, and hold the harmonics that the others share for every batch.
+    """
+    alike = defaultdict(list)
+    for index, (job, flags) in enumerate(writes):
+        is_long = job.tokens and flags.npartitions >= _BATCHES_PER_THREAD * threads
+        alike[(tuple(job.tokens or ()), flags.chunks) if is_long else index].append((job, flags))
+    groups = []
+    for members in alike.values():
+        own, (flags, *others) = zip(*members, strict=True)
+        if others:
+            flags = self_contained(da.map_blocks(_first, flags, *others, meta=flags._meta))
+        groups.append((list(own), flags))
+    return groups
+
+
+def _first(flags: np.ndarray, *_: np.ndarray) -> np.ndarray:
+    return flags
 
 
 def _finish(plan: Plan, job: _Job) -> None:

@@ -18,7 +18,7 @@ _RESIDUE = 0x48674BC7
 _REPAIR = "`cubesep verify STORE --forget-damaged` lets the next run recompute it"
 
 
-def checksum(content: bytes) -> int:
+def checksum(content: Any) -> int:
     return int(google_crc32c.value(content))
 
 
@@ -45,7 +45,7 @@ class CheckedStore(WrapperStore[ZarrStore]):
         if is_chunk or key in self._documents:
             if value is None:
                 raise DamagedProduct(f"{self._location.url}/{key} is missing; {_REPAIR}")
-            if checksum(value.to_bytes()) != (_RESIDUE if is_chunk else self._documents[key]):
+            if checksum(value.as_numpy_array()) != (_RESIDUE if is_chunk else self._documents[key]):
                 raise DamagedProduct(f"{self._location.url}/{key} is damaged; {_REPAIR}")
         return value
 
