@@ -181,7 +181,7 @@ def analyses(nside, namaster_python):
         analysis(cubesep.PowerSpectra, ("NaMaster", namaster_seconds)),
         *[parameters] * (nside >= _LEAST_NSIDE_FOR_PARAMETERS),
         analysis(cubesep.TensorRatio),
-        analysis(cubesep.FNL),
+        analysis(cubesep.FNL, fields=["TE"], lmax=nside),
         analysis(cubesep.LensingB),
     ]
 
