@@ -1,7 +1,7 @@
 """Ensembles through the four methods to probabilities, on S3: `python -m benchmarks.campaign [NSIDE COUNT [N_POINT]]`.
 
 SeaweedFS's `weed` must be on PATH. A tenth of the count is run on one worker and on two, and then all of it on two.
-N_POINT is the Nside of the N-point functions.
+N_POINT is the Nside of the N-point functions, whose time grows as its fourth power.
 """
 
 import multiprocessing
@@ -67,7 +67,7 @@ def main(nside=128, count=1000, n_point=None):
     with scratch_stores() as (folder, bucket):
         seconds = []
         for realizations, workers in ((count // 10, 1), (count // 10, 2), (count, 2)):
-            job = recipe(nside, realizations, n_point or nside // 4) | {"report": False}
+            job = recipe(nside, realizations, n_point or max(8, nside // 8)) | {"report": False}
             path, store = write_recipe(folder / f"{realizations}.yaml", job), f"{bucket}/{realizations}-{workers}"
             measured(path, "--store", store, "--sky-only")
             seconds.append(timed(path, store, workers))

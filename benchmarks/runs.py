@@ -34,9 +34,9 @@ def scratch_stores():
     with tempfile.TemporaryDirectory() as folder, Stack(Path(folder, "stack"), free_stack_port()) as stack:
         os.environ.update(stack.s3_settings)
         stack.start_s3()
-        Store(f"s3://{BUCKET}/first", must_exist=False).objects.put_all(
-            {"byte": b"0"}
-        )  # SeaweedFS takes seconds to make its volumes
+        # SeaweedFS takes seconds to make its volumes, at the first objects that need them.
+        objects = Store(f"s3://{BUCKET}/first", must_exist=False).objects
+        objects.put_all({str(number): bytes(1 << 20) for number in range(16)})
         yield Path(folder), f"s3://{BUCKET}"
 
 

@@ -92,14 +92,15 @@ def main(namaster_python, *nsides):
 
     dask.config.set(scheduler="synchronous")
     warnings.simplefilter("ignore")
-    for nside in map(int, nsides or (32, 256)):
-        with scratch_stores() as (folder, bucket):
-            np.ones(1 << 24, np.float32).tofile(folder / "plain")
-            seconds_per_byte = cpu_seconds(lambda: np.fromfile(folder / "plain"), 3)[0] / (4 << 24)
+    with scratch_stores() as (scratch, bucket):
+        np.ones(1 << 24, np.float32).tofile(scratch / "plain")
+        seconds_per_byte = cpu_seconds(lambda: np.fromfile(scratch / "plain"), 3)[0] / (4 << 24)
+        for nside in map(int, nsides or (32, 256)):
+            (folder := scratch / str(nside)).mkdir()
             print(f"\nNside {nside}, in seconds\n\n| {' | '.join(HEADINGS)} |\n{'|---' * len(HEADINGS)}|")
             for feature in in_order(nside, folder, namaster_python):
                 name = "ingested" if "maps" in feature.command else "store"
-                cells = row(feature, [f"{folder}/{name}", f"{bucket}/{name}"], folder, seconds_per_byte)
+                cells = row(feature, [f"{folder}/{name}", f"{bucket}/{nside}/{name}"], folder, seconds_per_byte)
                 print(f"| {' | '.join(cells)} |", flush=True)
 
 
