@@ -1,7 +1,7 @@
 """Ensembles through the four methods to probabilities, on S3: `python -m benchmarks.campaign [NSIDE COUNT [N_POINT]]`.
 
-SeaweedFS's `weed` must be on PATH. A tenth of the count is run on one worker and on two, and then all of it on two.
-N_POINT is the Nside of the N-point functions, whose time grows as its fourth power.
+SeaweedFS's `weed` must be on PATH. A tenth of the count is run on one worker and on two, in a folder and on S3, and
+then all of it on two. N_POINT is the Nside of the N-point functions, whose time grows as its fourth power.
 """
 
 import multiprocessing
@@ -10,6 +10,7 @@ import sys
 import time
 
 import numpy as np
+import psutil
 
 import cubesep
 from benchmarks.runs import METHODS, measured, scratch_stores, write_recipe
@@ -29,12 +30,20 @@ def recipe(nside, realizations, n_point):
         "methods": METHODS,
         "output": output,
         "analyses": analyses,
+        "report": False,
     }
+
+
+def server_cpu_seconds():
+    return sum(sum(one.cpu_times()[:2]) for one in psutil.Process().children() if one.name() == "weed")
 
 
 def timed(path, store, workers):
     """The stages after the fits, which no number of realizations changes."""
+    measured(path, "--store", store, "--sky-only")
+    before = server_cpu_seconds()
     cost = measured(path, "--store", store, "--workers", workers)
+    server = server_cpu_seconds() - before
     stages = stored_usage(Store(store).objects)[-1].stages
     seconds, in_tasks, client, working = (
         sum(getattr(stage, f"{name}_seconds") for stage in stages)
@@ -42,9 +51,8 @@ def timed(path, store, workers):
     )
     each = [f"{one.stage} {one.wall_seconds:.0f} s at {one.peak_worker_bytes >> 20} MiB" for one in stages]
     print(f"{path.stem} on {workers}: {seconds:.1f} s ({', '.join(each)}); the whole command {cost.seconds:.0f} s")
-    print(
-        f"  {1 - in_tasks / seconds:.1%} outside tasks; scheduler and client {client / (client + working):.1%} of CPU"
-    )
+    print(f"  {1 - in_tasks / seconds:.1%} outside tasks")
+    print(f"  CPU seconds: workers {working:.0f}, scheduler and client {client:.0f}, the S3 server {server:.0f}")
     print(f"  peaks: a worker {cost.worker >> 20} MiB, the client {cost.client >> 20} MiB", flush=True)
     return seconds
 
@@ -65,15 +73,16 @@ def gain_of_two_cores(nside):
 
 def main(nside=128, count=1000, n_point=None):
     with scratch_stores() as (folder, bucket):
-        seconds = []
-        for realizations, workers in ((count // 10, 1), (count // 10, 2), (count, 2)):
-            job = recipe(nside, realizations, n_point or max(8, nside // 8)) | {"report": False}
-            path, store = write_recipe(folder / f"{realizations}.yaml", job), f"{bucket}/{realizations}-{workers}"
-            measured(path, "--store", store, "--sky-only")
-            seconds.append(timed(path, store, workers))
-        one, two, whole = seconds
-        print(f"Two workers: {one / two:.2f} times as fast; bare transforms: {gain_of_two_cores(nside):.2f}")
-        print(f"Ten times the realizations: {whole / two:.1f} times as long")
+        tenth, whole = (
+            write_recipe(folder / f"{number}.yaml", recipe(nside, number, n_point or max(8, nside // 8)))
+            for number in (count // 10, count)
+        )
+        print(f"Two processes of bare transforms: {gain_of_two_cores(nside):.2f} times as fast as one")
+        for place in (folder, bucket):
+            one, two = (timed(tenth, f"{place}/{workers}", workers) for workers in (1, 2))
+            print(f"Two workers, in {place}: {one / two:.2f} times as fast as one")
+        store = f"{bucket}/whole"
+        print(f"Ten times the realizations: {timed(whole, store, 2) / two:.1f} times as long")
         for method in METHODS:
             tail, pte = (
                 cubesep.open_catalog(store)[f"{analysis}_{method}"].read()[name].values
