@@ -9,7 +9,7 @@ import numpy as np
 import yaml
 from astropy.io import fits
 from click.testing import CliRunner
-from dask.distributed import LocalCluster
+from dask.distributed import LocalCluster, SchedulerPlugin
 
 import cubesep
 from cubesep.cli import main
@@ -108,6 +108,20 @@ def edit_recipe(path, **changes):
 def cluster_in_process(**options):
     loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
     return LocalCluster(processes=False, protocol="tcp://", silence_logs=50, **loopback, **options)
+
+
+def most_bytes_held(client, work):
+    """By the workers together, between tasks."""
+    scheduler, held = client.cluster.scheduler, [0]
+
+    class Watch(SchedulerPlugin):
+        def transition(self, *_, **__):
+            held.append(sum(worker.nbytes for worker in scheduler.workers.values()))
+
+    scheduler.add_plugin(Watch(), name="held")
+    work()
+    scheduler.remove_plugin("held")
+    return max(held)
 
 
 def command(*arguments):

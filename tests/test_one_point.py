@@ -1,3 +1,4 @@
+import dask
 import dask.array as da
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from cubesep.cube.schema import map_cube
 from cubesep.errors import InputError
 from cubesep.sphere.healpix import synthesize
 from cubesep.sphere.windows import gaussian_transfer
-from tests.helpers import draw_cmb, high_latitude
+from tests.helpers import draw_cmb, high_latitude, most_bytes_held
 
 NSIDE = 16
 TRANSFER = gaussian_transfer(400, NSIDE, 32)
@@ -98,6 +99,17 @@ def test_each_pass_reads_the_ensemble_anew_so_that_it_is_never_held():
     lazy = da.from_array(noise, chunks=(8, -1, -1)).map_blocks(counted, meta=noise[:0])[:, :3]
     analysed(cmb[0], cmb, da.stack([lazy, lazy], axis=1)[:, 0])["ensemble"].compute()
     assert sum(reads) == 2 * 32
+
+
+def test_workers_hold_no_more_for_a_longer_ensemble(client):
+    sky = map_cube(draw(7, 1)[0][0], {}, TRANSFER, "galactic")
+
+    def held(count):
+        maps = da.random.default_rng(7).standard_normal((count, 3, 3072), dtype=np.float32, chunks=(2, -1, -1))
+        results = [OnePoint(nsides=[NSIDE]).run(sky, ensemble(scale * maps), ensemble(maps)) for scale in (2, 3)]
+        return most_bytes_held(client, lambda: dask.compute(results, scheduler=client))
+
+    assert held(320) < 1.5 * held(32)
 
 
 def test_ensembles_that_cannot_test_the_map_are_refused():

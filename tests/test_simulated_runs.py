@@ -4,10 +4,19 @@ import numpy as np
 import pytest
 import xarray as xr
 import yaml
-from dask.distributed import SchedulerPlugin
 
 import cubesep
-from tests.helpers import CHANNELS, command, edit_recipe, rms, small_channels, small_inputs, write_map, write_project
+from tests.helpers import (
+    CHANNELS,
+    command,
+    edit_recipe,
+    most_bytes_held,
+    rms,
+    small_channels,
+    small_inputs,
+    write_map,
+    write_project,
+)
 from tests.test_pipeline import computed, product
 
 pytestmark = pytest.mark.usefixtures("client")
@@ -138,18 +147,11 @@ def test_a_run_reports_the_mismatch_and_rescales_on_request(tmp_path):
 
 
 def test_the_harmonics_that_methods_share_are_not_held_for_every_batch(tmp_path, client):
-    class Held(SchedulerPlugin):
-        most = 0
-
-        def transition(self, *_, **__):
-            self.most = max(self.most, sum(worker.nbytes for worker in client.cluster.scheduler.workers.values()))
-
     recipe = simulated(tmp_path, {"nside": 8, "realizations": 160, "splits": []}, methods=["hilc", "ilc", "smica"])
     cubesep.run(recipe, sky_only=True, quiet=True)
-    client.cluster.scheduler.add_plugin(held := Held(), name="held")
-    cubesep.run(recipe, quiet=True)
-    client.cluster.scheduler.remove_plugin("held")
-    assert 0 < held.most < 16 * 5 * 3 * 768 * 4  # the maps of one batch
+    assert (
+        0 < most_bytes_held(client, lambda: cubesep.run(recipe, quiet=True)) < 16 * 5 * 3 * 768 * 4
+    )  # the maps of one batch
     catalog = cubesep.open_catalog(tmp_path / "store")
     noise = catalog.monte_carlo("noise").isel(realization=[3, 159])
     stored = catalog["mc_noise_smica"].read()["maps"][[3, 159]]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
@@ -40,6 +41,15 @@ def summed_and_listed(function: Callable[..., tuple[Any, Any]], maps: da.Array, 
     for group in batches(rest, 4):
         total = task(_merged, [total, *group])
     return total
+
+
+def ensemble_sum(values: da.Array) -> Any:
+    """The delayed sum of large arrays (realization, row, value)."""
+    return task(operator.getitem, summed_and_listed(_unlisted, values), 0)
+
+
+def _unlisted(values: np.ndarray) -> tuple[np.ndarray, None]:
+    return values, None
 
 
 def _tally(skies: np.ndarray, *shared: Any, of: Callable[..., tuple[Any, Any]]) -> Any:

@@ -11,7 +11,7 @@ import xarray as xr
 
 from cubesep.cube.lazy import map_rows, shared_value, task, whole_block
 from cubesep.cube.masks import analysis_masks
-from cubesep.cube.passes import self_contained
+from cubesep.cube.passes import ensemble_sum, self_contained
 from cubesep.cube.resolution import downgrade_of
 from cubesep.cube.schema import labels, mask_fields
 from cubesep.errors import InputError
@@ -54,7 +54,7 @@ class OnePoint(Analysis):
 
         cells = (len(fields), ladder.rungs[-1].stop)
         squares = map_rows(_batch_squares, cells, np.float32, signal, noise, shared)
-        summed = whole_block(self_contained(squares).sum(axis=0, split_every=4))
+        summed = ensemble_sum(squares)
         shape = (len(fields), len(ladder.nsides), len(STATISTICS))
         members = map_rows(_batch_statistics, shape, float, signal, noise, shared, masks, summed, count=numbers.size)
         first = [whole_block(array[0]) for array in (signal, noise)]
