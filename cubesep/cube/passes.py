@@ -17,6 +17,8 @@ from dask.task_spec import Alias, GraphNode
 
 from cubesep.cube.lazy import batches, map_rows, task
 
+_JOINED_BYTES, _FEWEST_TALLIES = 32 << 20, 32
+
 
 def self_contained(array: da.Array) -> da.Array:
     """The same array, in which each block's task itself makes whatever no other block needs.
@@ -45,6 +47,10 @@ def summed_and_listed(function: Callable[..., tuple[Any, Any]], maps: da.Array, 
 
 def ensemble_sum(values: da.Array) -> Any:
     """The delayed sum of large arrays (realization, row, value)."""
+    # While a long task delays one link of the chain, the later tallies pile up. So quick blocks share a tally.
+    rows = values.chunksize[0]
+    joined = min(_JOINED_BYTES // values[:rows].nbytes, values.npartitions // _FEWEST_TALLIES)
+    values = values.rechunk({0: rows * max(1, joined)})
     return task(operator.getitem, summed_and_listed(_unlisted, values), 0)
 
 
