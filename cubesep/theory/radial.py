@@ -14,6 +14,8 @@ POWERS = (0, 1, 1 / 3, 2 / 3)  # of Φ's spectrum, in α, β, γ and δ
 _LEAST_CAMB_LMAX = 2500  # so that the wavenumbers reach beyond the damping scale
 _FINEST_MPC, _GROWTH, _COARSEST_MPC = 2.5, 0.04, 100.0  # steps in radius, away from last scattering
 _BESSEL_STEP = 0.5
+_K_STEP = 1.9  # times the horizon: above 2π/3, Δ_ℓ(k) j_ℓ(kr) aliases within twice the distance to last scattering
+_DAMPED_K = 0.25  # per Mpc
 
 
 class Shells(NamedTuple):
@@ -60,6 +62,11 @@ def _transfer_functions(
         settings = camb.set_params(**cosmology.model_dump(exclude={"r"}), lmax=lmax, DoLensing=False)
         settings.NonLinear = camb.model.NonLinear_none
         results = camb.get_transfer_functions(settings)
+        # CAMB spaces its wavenumbers for Δ², and how finely depends on its version.
+        k = results.get_cmb_transfer_data().q
+        if (step := np.diff(k)[k[1:] < _DAMPED_K].max() * results.tau0) > _K_STEP:
+            settings.Accuracy.IntkAccuracyBoost *= step / _K_STEP
+            results = camb.get_transfer_functions(settings)
         data = results.get_cmb_transfer_data()
         ells, k, transfer = np.array(data.L), np.array(data.q), np.array(data.delta_p_l_k[:2])
         curvature, horizon = settings.scalar_power(k), results.tau0

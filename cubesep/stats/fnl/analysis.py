@@ -37,7 +37,7 @@ class FNL(FilteredAnalysis):
     """
 
     analysis: ClassVar[str] = "fnl"
-    version: ClassVar[int] = 2
+    version: ClassVar[int] = 3
     bytes_per_mode: ClassVar[int] = 500
     bytes_per_cell: ClassVar[int] = 70
 
