@@ -135,6 +135,13 @@ def test_a_sum_holds_little_while_one_worker_is_busy(client):
     np.testing.assert_array_equal(found[0], np.full((1, 20_000), 320))
 
 
+def test_a_sum_is_the_same_to_the_bit_however_its_terms_are_stored():
+    terms = np.random.default_rng(8).random((90, 2, 50), np.float32)
+    first, *others = (ensemble_sum(da.from_array(terms, (rows, -1, -1))).compute() for rows in (1, 5, 16, 90))
+    np.testing.assert_allclose(first, terms.sum(axis=0, dtype=float), rtol=1e-6)
+    assert all(np.array_equal(first, other) for other in others)
+
+
 def test_ensembles_that_cannot_test_the_map_are_refused():
     cmb, noise = draw(6, 4)
     sky = map_cube(cmb[0], {}, TRANSFER, "galactic")

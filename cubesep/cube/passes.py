@@ -17,7 +17,7 @@ from dask.task_spec import Alias, GraphNode
 
 from cubesep.cube.lazy import batches, map_rows, task
 
-_JOINED_BYTES, _FEWEST_TALLIES = 32 << 20, 32
+_JOINED_BYTES, _LEAST_ROWS, _FEWEST_TALLIES = 32 << 20, 16, 32
 
 
 def self_contained(array: da.Array) -> da.Array:
@@ -48,9 +48,9 @@ def summed_and_listed(function: Callable[..., tuple[Any, Any]], maps: da.Array, 
 def ensemble_sum(values: da.Array) -> Any:
     """The delayed sum of large arrays (realization, row, value)."""
     # While a long task delays one link of the chain, the later tallies pile up. So quick blocks share a tally.
-    rows = values.chunksize[0]
-    joined = min(_JOINED_BYTES // values[:rows].nbytes, values.npartitions // _FEWEST_TALLIES)
-    values = values.rechunk({0: rows * max(1, joined)})
+    # Its rows do not follow the blocks, so that the rounding is the same however the ensemble was stored.
+    rows = min(_JOINED_BYTES // values[0].nbytes, max(_LEAST_ROWS, len(values) // _FEWEST_TALLIES))
+    values = values.rechunk({0: 1 << (max(1, rows).bit_length() - 1)})
     return task(operator.getitem, summed_and_listed(_unlisted, values), 0)
 
 
