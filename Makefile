@@ -50,7 +50,6 @@ benchmarks: $(VENV)/.test $(VENV)/.peers $(NAMASTER_PYTHON)
 	$(BIN)/python -m benchmarks.method_speed
 	$(BIN)/python -m benchmarks.method_accuracy
 	$(BIN)/python -m benchmarks.simulation
-	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.n_point
 	$(BIN)/python -m benchmarks.spectra $(NAMASTER_PYTHON)
 	$(BIN)/python -m benchmarks.parameters
