@@ -149,9 +149,8 @@ def test_a_run_reports_the_mismatch_and_rescales_on_request(tmp_path):
 def test_the_harmonics_that_methods_share_are_not_held_for_every_batch(tmp_path, client):
     recipe = simulated(tmp_path, {"nside": 8, "realizations": 160, "splits": []}, methods=["hilc", "ilc", "smica"])
     cubesep.run(recipe, sky_only=True, quiet=True)
-    assert (
-        0 < most_bytes_held(client, lambda: cubesep.run(recipe, quiet=True)) < 16 * 5 * 3 * 768 * 4
-    )  # the maps of one batch
+    held = most_bytes_held(client, lambda: cubesep.run(recipe, quiet=True))
+    assert 0 < held < 16 * 5 * 3 * 768 * 4  # the maps of one batch
     catalog = cubesep.open_catalog(tmp_path / "store")
     noise = catalog.monte_carlo("noise").isel(realization=[3, 159])
     stored = catalog["mc_noise_smica"].read()["maps"][[3, 159]]
