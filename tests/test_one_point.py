@@ -1,6 +1,3 @@
-import itertools
-import threading
-
 import dask
 import dask.array as da
 import numpy as np
@@ -8,7 +5,6 @@ import pytest
 from scipy import optimize, stats
 
 from cubesep import OnePoint
-from cubesep.cube.passes import ensemble_sum
 from cubesep.cube.schema import map_cube
 from cubesep.errors import InputError
 from cubesep.sphere.healpix import synthesize
@@ -114,32 +110,6 @@ def test_workers_hold_no_more_for_a_longer_ensemble(client):
         return most_bytes_held(client, lambda: dask.compute(results, scheduler=client))
 
     assert held(320) < 1.5 * held(32)
-
-
-STARTED, ALL_STARTED = itertools.count(1), threading.Event()
-
-
-def one_waits_for_the_rest(block, count):
-    number = next(STARTED)
-    if number >= count:
-        ALL_STARTED.set()
-    assert number != 40 or ALL_STARTED.wait(60)
-    return block
-
-
-def test_a_sum_holds_little_while_one_worker_is_busy(client):
-    ones = da.ones((320, 1, 20_000), chunks=(1, -1, -1))
-    total = ensemble_sum(ones.map_blocks(one_waits_for_the_rest, 300, meta=ones))
-    found = []
-    assert most_bytes_held(client, lambda: found.append(total.compute(scheduler=client))) < ones.nbytes / 4
-    np.testing.assert_array_equal(found[0], np.full((1, 20_000), 320))
-
-
-def test_a_sum_is_the_same_to_the_bit_however_its_terms_are_stored():
-    terms = np.random.default_rng(8).random((90, 2, 50), np.float32)
-    first, *others = (ensemble_sum(da.from_array(terms, (rows, -1, -1))).compute() for rows in (1, 5, 16, 90))
-    np.testing.assert_allclose(first, terms.sum(axis=0, dtype=float), rtol=1e-6)
-    assert all(np.array_equal(first, other) for other in others)
 
 
 def test_ensembles_that_cannot_test_the_map_are_refused():

@@ -9,10 +9,11 @@ import signal
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
+from typing import Any
 from unittest import mock
 
 import dask
-from dask.distributed import Client, KilledWorker, LocalCluster, Security
+from dask.distributed import Client, KilledWorker, LocalCluster, Security, Worker, WorkerPlugin
 from dask.system import CPU_COUNT
 from dask.utils import format_bytes
 from distributed.comm import CommClosedError
@@ -24,6 +25,20 @@ from cubesep.pipeline.product import Product
 _CONNECT_SECONDS = 10
 _LARGE_TASK_BYTES = 3 << 30
 _LOOPBACK = "127.0.0.1"
+
+
+class ForgetFinishedCalls(WorkerPlugin):
+    """A worker keeps each call, of some 25 kB, until all that follows from it has ended: a whole ensemble's worth.
+
+    It has no use for them, as the scheduler sends a call anew when it must be run again.
+    """
+
+    def setup(self, worker: Worker) -> None:
+        self._tasks = worker.state.tasks
+
+    def transition(self, key: Any, start: str, finish: str, **_: Any) -> None:
+        if finish == "memory":
+            self._tasks[key].run_spec = None
 
 
 def check_memory(product: Product, available: float, fix: str) -> None:
@@ -122,6 +137,7 @@ def _local_cluster(hungriest: Product, workers: int | None) -> Iterator[LocalClu
     settings = {
         "distributed.nanny.pre-spawn-environ.DUCC0_NUM_THREADS": max(1, CPU_COUNT // workers),
         "distributed.admin.large-graph-warning-threshold": "1GB",  # file lists and windows, never maps
+        "distributed.admin.low-level-log-length": 100,  # also the seconds of profile that a worker keeps, at 50 kB each
         # A task's working copies need about as much again as what a worker holds.
         "distributed.worker.memory.target": 0.35,
         "distributed.worker.memory.spill": 0.45,
@@ -137,6 +153,7 @@ def _local_cluster(hungriest: Product, workers: int | None) -> Iterator[LocalClu
             host=_LOOPBACK,
             dashboard_address=f"{_LOOPBACK}:0",
             silence_logs=logging.CRITICAL,
+            plugins=[ForgetFinishedCalls()],
         ) as cluster,
     ):
         yield cluster

@@ -9,10 +9,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import dask.array as da
-import numpy as np
 from dask.distributed import Client, as_completed, futures_of
 
-from cubesep.cube.passes import self_contained
+from cubesep.cube.passes import first, self_contained
 from cubesep.pipeline.meter import Meter, stage_line
 from cubesep.pipeline.plan import Plan
 from cubesep.pipeline.product import Product
@@ -45,7 +44,8 @@ def execute(plan: Plan, client: Client, reporter: Reporter) -> list[StageUsage]:
             plan.refresh()
         if wanted := list(filter(plan.share_missing, distinct)):
             meter = Meter(client)
-            jobs = [job for product in wanted for job in _jobs(plan, product)]
+            with client.as_current():  # graphs are sized for the cluster that will run them
+                jobs = [job for product in wanted for job in _jobs(plan, product)]
             blocks = _run_stage(plan, stage, jobs, client, reporter, meter)
             costs.append(meter.usage(stage, [one.name for one in wanted], blocks, sum(job.new_bytes for job in jobs)))
             reporter.say(stage_line(costs[-1]))
@@ -84,6 +84,7 @@ def _run_stage(plan: Plan, stage: str, jobs: Sequence[_Job], client: Client, rep
                 for future in batch:
                     if future.status != "finished":
                         future.result()
+                    future.release()  # or its worker keeps the task, and another would redo it if that one were lost
                     for job in owners[future]:
                         waiting[job] -= 1
                         if not waiting[job]:
@@ -100,21 +101,16 @@ def _together(writes: Sequence[tuple[_Job, da.Array]], threads: int) -> list[tup
 
     Dask would finish one method's ensemble first, and hold the harmonics that the others share for every batch.
     """
-    alike = defaultdict(list)
-    for index, (job, flags) in enumerate(writes):
-        is_long = job.tokens and flags.npartitions >= _BATCHES_PER_THREAD * threads
-        alike[(tuple(job.tokens or ()), flags.chunks) if is_long else index].append((job, flags))
-    groups = []
+    alike, groups = defaultdict(list), []
+    for job, flags in writes:
+        if job.tokens and flags.npartitions >= _BATCHES_PER_THREAD * threads:
+            alike[tuple(job.tokens), flags.chunks].append((job, flags))
+        else:
+            groups.append(([job], flags))
     for members in alike.values():
-        own, (flags, *others) = zip(*members, strict=True)
-        if others:
-            flags = self_contained(da.map_blocks(_first, flags, *others, meta=flags._meta))
-        groups.append((list(own), flags))
+        own, flags = zip(*members, strict=True)
+        groups.append((list(own), self_contained(da.map_blocks(first, *flags, meta=flags[0]._meta))))
     return groups
-
-
-def _first(flags: np.ndarray, *_: np.ndarray) -> np.ndarray:
-    return flags
 
 
 def _finish(plan: Plan, job: _Job) -> None:

@@ -11,7 +11,7 @@ import xarray as xr
 from pydantic import Field
 
 from cubesep.cube.lazy import map_rows, whole_block
-from cubesep.cube.passes import self_contained
+from cubesep.cube.passes import gathered
 from cubesep.cube.resolution import filter_of
 from cubesep.errors import InputError
 from cubesep.sphere.windows import last_above
@@ -61,7 +61,7 @@ class FilteredAnalysis(Analysis, ABC):
 def measured_powers(filler: Any, signal: da.Array, noise: da.Array, lmax: int) -> Any:
     """The delayed `powers` of the first few realizations, which are enough for a filter."""
     first = slice(_NOISE_REALIZATIONS)
-    return whole_block(self_contained(map_rows(_powers, (2, 3, lmax + 1), float, signal[first], noise[first], filler)))
+    return whole_block(gathered(map_rows(_powers, (2, 3, lmax + 1), float, signal[first], noise[first], filler)))
 
 
 def _powers(signal: np.ndarray, noise: np.ndarray, filler: Any) -> np.ndarray:

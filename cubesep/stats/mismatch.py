@@ -10,6 +10,7 @@ import xarray as xr
 
 from cubesep.cube.lazy import as_lazy, lazy_variables, map_rows, task, whole_block
 from cubesep.cube.masks import analysis_masks
+from cubesep.cube.passes import gathered
 from cubesep.cube.schema import FIELDS, labels, split_maps, validate
 from cubesep.cube.splits import half_difference, pairs_of
 from cubesep.errors import InputError
@@ -51,7 +52,8 @@ class Mismatch(Analysis):
 
         def power(maps: xr.DataArray, fields: int) -> Any:
             shape = (fields, edges.size - 1)
-            return whole_block(map_rows(_masked_power, shape, float, as_lazy(maps), masks, fields=fields, edges=edges))
+            powers = map_rows(_masked_power, shape, float, as_lazy(maps), masks, fields=fields, edges=edges)
+            return whole_block(gathered(powers))
 
         data_noise = power(half_difference(cmb, pair), stokes)
         found = task(

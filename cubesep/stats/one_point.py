@@ -11,7 +11,7 @@ import xarray as xr
 
 from cubesep.cube.lazy import map_rows, shared_value, task, whole_block
 from cubesep.cube.masks import analysis_masks
-from cubesep.cube.passes import ensemble_sum, self_contained
+from cubesep.cube.passes import ensemble_sum, gathered
 from cubesep.cube.resolution import downgrade_of
 from cubesep.cube.schema import labels, mask_fields
 from cubesep.errors import InputError
@@ -64,7 +64,7 @@ class OnePoint(Analysis):
             return da.from_delayed(found, shape, float)
 
         value = statistics(data)
-        members = self_contained(members).rechunk(-1)
+        members = gathered(members)
         dims = ("mask_field", "nside", "statistic")
         variables: dict[str, Any] = {
             "value": (dims, value),

@@ -13,7 +13,7 @@ from pydantic import Field
 
 from cubesep.cube.lazy import as_lazy, map_rows, shared_value, task, whole_block
 from cubesep.cube.masks import analysis_masks, own_masks
-from cubesep.cube.passes import self_contained
+from cubesep.cube.passes import gathered
 from cubesep.cube.resolution import downgrade_of, fwhm_of, is_high_passed
 from cubesep.cube.schema import channels_of, common_frame, labels, mask_fields, split_maps, validate
 from cubesep.cube.splits import half_difference, pairs_of
@@ -106,7 +106,7 @@ class Templates(Analysis):
         value, members = (
             map_rows(_correlations, shape, float, one[:, :stokes], *shared) for one in (data[None], skies)
         )
-        value, members = value[0], self_contained(members).rechunk(-1)
+        value, members = value[0], gathered(members)
         dims = ("template", "signal")
         variables = {
             "r": (dims, value),

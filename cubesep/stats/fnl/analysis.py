@@ -11,7 +11,7 @@ from pydantic import Field
 
 from cubesep.cube.lazy import lazy_variables, map_rows, task, whole_block
 from cubesep.cube.masks import analysis_masks
-from cubesep.cube.passes import self_contained, summed_and_listed
+from cubesep.cube.passes import Tally, gathered, summed_and_listed
 from cubesep.cube.schema import labels
 from cubesep.errors import InputError
 from cubesep.options import Listed
@@ -62,7 +62,7 @@ class FNL(FilteredAnalysis):
         shared, skies = task(tuple, estimators), signal + noise
 
         tally = summed_and_listed(_gradient_and_cubic, skies, shared)
-        linear = self_contained(map_rows(_linear_terms, (len(fields), len(SHAPES) + 1), float, skies, shared, tally))
+        linear = gathered(map_rows(_linear_terms, (len(fields), len(SHAPES) + 1), float, skies, shared, tally))
         observed = (
             task(cubic_terms, whole_block(data), shared),
             task(_linear_terms, whole_block(data[None]), shared, tally),
@@ -111,7 +111,7 @@ def _gradient_and_cubic(maps: np.ndarray, estimators: Estimators) -> tuple[np.nd
     return gradients, _along(gradients, whitened) / 3
 
 
-def _linear_terms(skies: np.ndarray, estimators: Estimators, tally: tuple[np.ndarray, Any]) -> np.ndarray:
+def _linear_terms(skies: np.ndarray, estimators: Estimators, tally: Tally) -> np.ndarray:
     return np.array([_along(tally[0], [ksw.whitened(f.harmonics(maps)) for f, ksw in estimators]) for maps in skies])
 
 
@@ -125,7 +125,7 @@ def _estimates(
     probes: Any,
     cubic: np.ndarray,
     linear: np.ndarray,
-    tally: Any,
+    tally: Tally,
     linears: np.ndarray,
     subtract: bool,
 ) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from scipy.special import chdtrc, ndtri, stdtr
 
 from cubesep.cube.lazy import lazy_variables, map_rows, maps_of, task, whole_block
 from cubesep.cube.masks import analysis_masks
-from cubesep.cube.passes import self_contained, summed_and_listed
+from cubesep.cube.passes import Tally, gathered, summed_and_listed
 from cubesep.cube.schema import map_cube, on_healpix
 from cubesep.errors import InputError
 from cubesep.sphere.alm import alm_size
@@ -21,8 +21,6 @@ from cubesep.sphere.bins import bin_limits, bin_middles, binned
 from cubesep.stats.base import paired_maps
 from cubesep.stats.filtered import FilteredAnalysis, measured_powers
 from cubesep.stats.lensing.estimators import Lensing, Window
-
-Tally = tuple[np.ndarray, list[None]]
 
 
 class LensingB(FilteredAnalysis):
@@ -55,7 +53,7 @@ class LensingB(FilteredAnalysis):
         lensing = task(Lensing, window, transfer, measured_powers(window, signal, noise, lmax), self.cosmology)
 
         tally = summed_and_listed(_potential, skies, lensing)
-        members = self_contained(map_rows(_member_crosses, (1, self.bins), float, skies, lensing, tally, edges=edges))
+        members = gathered(map_rows(_member_crosses, (1, self.bins), float, skies, lensing, tally, edges=edges))
         found = task(_estimates, whole_block(data), lensing, tally, whole_block(members), edges)
         coords = {
             "ell": bin_middles(edges),

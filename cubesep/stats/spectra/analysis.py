@@ -12,7 +12,7 @@ from pydantic import Field
 
 from cubesep.cube.lazy import lazy_cube, lazy_variables, map_rows, task, whole_block
 from cubesep.cube.masks import analysis_masks, given_masks
-from cubesep.cube.passes import self_contained
+from cubesep.cube.passes import ensemble_sum, gathered
 from cubesep.cube.schema import labels, mask_fields
 from cubesep.cube.splits import pairs_of
 from cubesep.errors import InputError
@@ -88,7 +88,8 @@ class PowerSpectra(Analysis):
         else:
             total, noise, noise_map = whole_block(masked.spectra(masked.maps(cmb))), None, None
         if mc_noise is not None and source not in set(halves) & set(pairs_of(mc_noise)):
-            mean_noise = whole_block(self_contained(masked.spectra(masked.maps(mc_noise))).mean(axis=0, split_every=8))
+            summed = ensemble_sum(masked.spectra(masked.maps(mc_noise)))
+            mean_noise = task(np.divide, summed, mc_noise.sizes["realization"])
             if source == "ensemble":
                 noise, noise_estimates = mean_noise, mc_noise.sizes["realization"]
                 noise_map = whole_block(masked.maps(mc_noise)[0])
@@ -126,7 +127,7 @@ class PowerSpectra(Analysis):
             coords["pair"] = labels(halves)
         if mc_cmb is not None:
             members = powers(estimator, masked.simulated(mc_cmb, mc_noise, source), mean_noise)
-            variables["ensemble"] = (("realization", *band), self_contained(members).rechunk(-1))
+            variables["ensemble"] = (("realization", *band), gathered(members))
             coords["realization"] = mc_cmb["realization"].values
             if mc_noise is not None and mc_cmb.sizes["realization"] >= _ENOUGH_FOR_ERRORS:
                 errors = task(with_measured_errors, found, whole_block(variables["ensemble"][1]), edges)
