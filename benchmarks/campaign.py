@@ -77,6 +77,8 @@ def main(nside=128, count=1000, n_point=None):
             write_recipe(folder / f"{number}.yaml", recipe(nside, number, n_point or max(8, nside // 8)))
             for number in (count // 10, count)
         )
+        # Compiling the kernels, once per installation, would add to the first run's time and memory.
+        measured(write_recipe(folder / "first.yaml", recipe(32, 20, 8)), "--store", folder / "first")
         print(f"Two processes of bare transforms: {gain_of_two_cores(nside):.2f} times as fast as one")
         for place in (folder, bucket):
             one, two = (timed(tenth, f"{place}/{workers}", workers) for workers in (1, 2))
