@@ -53,7 +53,8 @@ def timed(path, store, workers):
     print(f"{path.stem} on {workers}: {seconds:.1f} s ({', '.join(each)}); the whole command {cost.seconds:.0f} s")
     print(f"  {1 - in_tasks / seconds:.1%} outside tasks")
     print(f"  CPU seconds: workers {working:.0f}, scheduler and client {client:.0f}, the S3 server {server:.0f}")
-    print(f"  peaks: a worker {cost.worker >> 20} MiB, the client {cost.client >> 20} MiB", flush=True)
+    worker, own, client = (size >> 20 for size in (cost.worker, cost.worker_own, cost.client))
+    print(f"  peaks in MiB: a worker {worker}, or {own} without libraries; the client {client}", flush=True)
     return seconds
 
 

@@ -26,6 +26,7 @@ class Cost(NamedTuple):
     client: int  # peaks of resident bytes
     worker: int
     together: int
+    worker_own: int  # without the libraries' pages, which the kernel may take back in a long run
 
 
 @contextlib.contextmanager
@@ -59,12 +60,14 @@ def peak_bytes(process):
 def measured(path, *options, quiet=True):
     started, line = time.perf_counter(), [sys.executable, "-m", "cubesep", "run", path, *map(str, options)]
     client = psutil.Popen(line, stderr=subprocess.DEVNULL if quiet else None)
-    own = worker = together = 0
+    own = worker = together = worker_own = 0
     while client.poll() is None:
         with contextlib.suppress(psutil.Error, OSError, IndexError):
             children = client.children()
             own, worker = peak_bytes(client), max([worker, *map(peak_bytes, children)])
-            together = max(together, sum(one.memory_info().rss for one in (client, *children)))
+            sizes = [one.memory_info() for one in (client, *children)]
+            together = max(together, sum(one.rss for one in sizes))
+            worker_own = max([worker_own, *(one.rss - one.shared for one in sizes[1:])])
         time.sleep(0.25)
     assert client.returncode == 0
-    return Cost(time.perf_counter() - started, own, worker, together)
+    return Cost(time.perf_counter() - started, own, worker, together, worker_own)

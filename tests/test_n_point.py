@@ -180,7 +180,7 @@ def test_bundled_turns_stay_within_a_tenth_of_the_scatter_at_nside_64():
     maps = sum(cubesep.downgrade(cube, 64, high_pass=(20, 40))["maps"].values for cube in (cmb, noise))
     batches = [counting_maps(weights, 3), weighted(maps, weights, True)]
     bundled, literal = (
-        product_averages(partial_sums(batches, weights, 60, False, exact, 0, 1)) for exact in (False, True)
+        product_averages([partial_sums(batches, weights, 60, False, exact, 0, 1)]) for exact in (False, True)
     )
     error = np.nan_to_num(np.abs(bundled - literal) / literal.std(axis=0, ddof=1))
     print(f"largest error {error.max():.3f} σ; the worst bin's rms {np.sqrt((error**2).mean(axis=0)).max():.3f} σ")

@@ -147,9 +147,10 @@ def _prepared(maps: np.ndarray, step: Downgrade, weights: np.ndarray, *, dipole:
 
 
 def _tested(sums: Sequence[np.ndarray], rows: Sequence[int]) -> dict[str, np.ndarray]:
-    functions = product_averages(np.concatenate(sums))[:, rows]
-    tests = []
-    for row, values in zip(rows, functions.swapaxes(0, 1), strict=True):
+    functions = product_averages(sums, rows)
+    mean, tests, bands = functions[1:].mean(axis=0), [], []
+    for row, values, middle in zip(rows, functions.swapaxes(0, 1), mean, strict=True):
+        bands.append(np.quantile(values[1:] - middle, _QUANTILES, axis=0))
         values = values[:, np.isfinite(values[0])]
         if not (values[1:].std(axis=0) > 1e-5 * np.abs(values[1:]).mean(axis=0)).any():
             raise InputError(
@@ -158,11 +159,10 @@ def _tested(sums: Sequence[np.ndarray], rows: Sequence[int]) -> dict[str, np.nda
             )
         chi2, freedom = chi_squared(values)
         tests.append((chi2[0], freedom, np.mean(chi2[1:] >= chi2[0])))
-    differences = functions - functions[1:].mean(axis=0)
     return {
         "value": functions[0],
-        "difference": differences[0],
-        "band": np.quantile(differences[1:], _QUANTILES, axis=0),
+        "difference": functions[0] - mean,
+        "band": np.stack(bands, axis=1),
         "ensemble": functions[1:],
         **dict(zip(("chi2", "degrees_of_freedom", "pte"), np.array(tests).T, strict=True)),
     }

@@ -43,17 +43,25 @@ def partial_sums(
     return polygon_sums(np.concatenate(batches), weights.any(axis=0), bins, **options)  # type: ignore[arg-type]
 
 
-def product_averages(sums: np.ndarray) -> np.ndarray:
-    """The functions (map, sum, bin) from sums whose first maps are `counting_maps`. NaN where there is no polygon."""
-    counting, sums = sums[:EXTRA_MAPS], sums[EXTRA_MAPS:]
+def product_averages(searches: Sequence[np.ndarray], rows: Sequence[int] = range(len(SUMS))) -> np.ndarray:
+    """Those functions (map, row, bin), from each search's sums. NaN where there is no polygon.
+
+    The first maps are `counting_maps`. One function is made at a time, so that a long ensemble's are held only once.
+    """
+    counting = searches[0][:EXTRA_MAPS]
     by_power = np.tensordot(np.linalg.inv(np.vander(_LAMBDAS, increasing=True)), counting, 1)
-    functions = np.full_like(sums, np.nan)
-    for row, (shape, fields) in enumerate(SUMS):
+
+    def average(row: int) -> np.ndarray:
+        shape, fields = SUMS[row]
         scalar, q, u = SUMS.index((shape, "T" * len(fields))), fields.count("Q"), fields.count("U")
         count = math.comb(q + u, q) * by_power[q + u, scalar] if q + u else counting[0, scalar]
         found = count > (1e-6 * counting[-1, scalar] if q + u else 0)  # above the rounding of the interpolation
-        functions[:, row, found] = sums[:, row, found] / count[found]
-    functions[:, -1] -= _gaussian_rhombi(functions[:, 0])
+        function = np.concatenate([sums[:, row] for sums in searches])[EXTRA_MAPS:] / np.where(found, count, np.nan)
+        return function - _gaussian_rhombi(average(0)) if shape == "rhombic" else function
+
+    functions = np.empty((sum(map(len, searches)) - EXTRA_MAPS, len(rows), counting.shape[-1]))
+    for index, row in enumerate(rows):
+        functions[:, index] = average(row)
     return functions
 
 
